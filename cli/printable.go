@@ -1,0 +1,19 @@
+package cli
+
+import (
+	"strconv"
+	"strings"
+)
+
+// printable spells out control characters, so that a name cannot steer the terminal.
+func printable(text string) string {
+	var out strings.Builder
+	for _, r := range text {
+		if strconv.IsGraphic(r) {
+			out.WriteRune(r)
+		} else {
+			out.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return out.String()
+}
