@@ -1,0 +1,283 @@
+package tunnel
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	maxChunk = 256 << 10
+	// flushTimeout is how long an ended session tries to send what is queued.
+	flushTimeout = time.Second
+	// lingerTimeout is how long it then waits for the other end to hang up. Closing
+	// first could reset the connection and destroy the last message on its way.
+	lingerTimeout = 2 * time.Second
+	// maxPings between two ticks is far above what an honest peer sends. yamux
+	// starts a goroutine for each.
+	maxPings = 32
+)
+
+// header starts each yamux frame; see spec.md in yamux.
+type header [12]byte
+
+const (
+	typeData         = 0
+	typeWindowUpdate = 1
+	typePing         = 2
+
+	flagSYN = 1
+	flagFIN = 4
+	flagRST = 8
+)
+
+func (h *header) kind() byte     { return h[1] }
+func (h *header) stream() uint32 { return binary.BigEndian.Uint32(h[4:]) }
+
+// marks reports whether this is a stream's frame with one of the flags.
+func (h *header) marks(flags byte) bool { return h.kind() <= typeWindowUpdate && h[3]&flags != 0 }
+
+// body is the number of bytes that follow.
+func (h *header) body() int {
+	if h.kind() != typeData {
+		return 0
+	}
+	return int(binary.BigEndian.Uint32(h[8:]))
+}
+
+// carrier is what a link runs over: a websocket, or a stream of another session.
+type carrier interface {
+	io.Reader
+	LocalAddr() net.Addr
+	RemoteAddr() net.Addr
+	// send delivers a batch of whole frames. An empty one is a heartbeat.
+	send(batch []byte) error
+	// hangUp closes politely, and abort at once. abort wakes every other method.
+	hangUp()
+	abort()
+}
+
+// link is yamux's connection. It joins the frames of all streams into batches,
+// and reads the frames' headers in passing for what yamux neither tells nor limits.
+type link struct {
+	session *Session
+	carrier carrier
+	wake    chan struct{}
+	// flushed is closed when the session has ended and nothing more will be sent.
+	flushed chan struct{}
+	// sends counts the starts and ends of sends, so it is odd during one.
+	sends atomic.Uint64
+	pings atomic.Int32
+
+	// The state of Read.
+	incoming     header
+	have, unread int
+
+	// outgoing waits for its body. Only Write uses these.
+	outgoing header
+	split    bool
+
+	mu      sync.Mutex // guards the following
+	pending *[]byte
+	room    chan struct{}
+}
+
+func newLink(s *Session, c carrier) *link {
+	return &link{session: s, carrier: c, wake: make(chan struct{}, 1), flushed: make(chan struct{})}
+}
+
+// Write queues a frame's header or its body: yamux writes each whole. It never blocks.
+func (l *link) Write(p []byte) (int, error) {
+	var head []byte
+	if l.split {
+		head, l.split = l.outgoing[:], false
+	} else {
+		l.outgoing = header(p)
+		if l.outgoing.marks(flagSYN) {
+			if err := l.session.announce(l.outgoing.stream(), false); err != nil {
+				l.session.end(err)
+			}
+		}
+		if l.split = l.outgoing.body() > 0; l.split {
+			return len(p), nil
+		}
+	}
+	l.mu.Lock()
+	if l.pending == nil {
+		l.pending = takeBuffer()
+	}
+	*l.pending = append(append(*l.pending, head...), p...)
+	l.mu.Unlock()
+	notify(l.wake)
+	return len(p), nil
+}
+
+// full returns nil if more may be queued, or else a channel that is closed when it may.
+func (l *link) full() <-chan struct{} {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.pending == nil || len(*l.pending) < l.session.shape.chunk {
+		return nil
+	}
+	if l.room == nil {
+		l.room = make(chan struct{})
+	}
+	return l.room
+}
+
+// run sends batches until the session ends, and then takes the connection down.
+func (l *link) run() {
+	s := l.session
+	s.AfterEnd(func() {
+		select {
+		case <-l.flushed:
+		case <-time.After(flushTimeout):
+			l.carrier.abort()
+		}
+	})
+	var err error
+	for err == nil && s.ctx.Err() == nil {
+		select {
+		case <-l.wake:
+			err = l.flush()
+		case <-s.Done():
+		}
+	}
+	if err != nil {
+		// The reader may yet find a last message, and a better reason.
+		select {
+		case <-s.Done():
+		case <-time.After(flushTimeout):
+			s.end(describe(err))
+		}
+	}
+	polite := err == nil && errors.Is(s.Err(), ErrClosed) && l.flush() == nil
+	close(l.flushed)
+	if polite {
+		timer := time.AfterFunc(lingerTimeout, l.carrier.abort)
+		l.carrier.hangUp()
+		timer.Stop()
+	}
+	_ = s.mux.Close()
+}
+
+func (l *link) flush() error {
+	l.mu.Lock()
+	batch := l.pending
+	l.pending = nil
+	select {
+	case <-l.wake:
+	default:
+	}
+	if l.room != nil {
+		close(l.room)
+		l.room = nil
+	}
+	l.mu.Unlock()
+	if batch == nil {
+		return nil
+	}
+	defer returnBuffer(batch)
+	l.sends.Add(1)
+	defer l.sends.Add(1)
+	return l.carrier.send(*batch)
+}
+
+// beat sends a batch even if it is empty.
+func (l *link) beat() {
+	l.mu.Lock()
+	if l.pending == nil {
+		l.pending = takeBuffer()
+	}
+	l.mu.Unlock()
+	notify(l.wake)
+}
+
+func (l *link) Read(p []byte) (int, error) {
+	n, err := l.carrier.Read(p)
+	if violation := l.inspect(p[:n]); violation != nil {
+		l.session.end(violation)
+		return 0, violation
+	}
+	if n > 0 {
+		// An error comes again with the next read, after yamux has delivered these bytes.
+		return n, nil
+	}
+	if err != nil {
+		l.session.end(describe(err))
+	}
+	return 0, err
+}
+
+func (l *link) inspect(p []byte) error {
+	for len(p) > 0 {
+		if l.unread > 0 {
+			n := min(l.unread, len(p))
+			l.unread, p = l.unread-n, p[n:]
+			continue
+		}
+		n := copy(l.incoming[l.have:], p)
+		l.have, p = l.have+n, p[n:]
+		if l.have == len(l.incoming) {
+			l.have, l.unread = 0, l.incoming.body()
+			if err := l.admit(&l.incoming); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (l *link) admit(h *header) error {
+	switch {
+	case h.body() > maxChunk:
+		return fmt.Errorf("%w: it sent a frame of %d bytes", ErrViolation, h.body())
+	case h.kind() > typePing:
+		return fmt.Errorf("%w: it sent a frame of type %d", ErrViolation, h.kind())
+	case h.kind() == typePing && l.pings.Add(1) > maxPings:
+		return fmt.Errorf("%w: it sent a flood of pings", ErrViolation)
+	case h.marks(flagSYN):
+		if err := l.session.announce(h.stream(), true); err != nil {
+			return err
+		}
+	}
+	if h.marks(flagFIN | flagRST) {
+		l.session.closedByPeer(h.stream())
+	}
+	return nil
+}
+
+// Close is called by yamux when it stops, for whatever reason.
+func (l *link) Close() error {
+	l.session.end(ErrViolation)
+	l.carrier.abort()
+	return nil
+}
+
+// nested carries a session inside a stream.
+type nested struct{ *Stream }
+
+func (n nested) send(batch []byte) error {
+	_, err := n.Write(batch)
+	return err
+}
+
+func (n nested) hangUp() { _ = n.Close() }
+func (n nested) abort()  { _ = n.Close() }
+
+// buffers are shared by all sessions, so that an idle one holds none.
+var buffers = sync.Pool{New: func() any { return new([]byte) }}
+
+func takeBuffer() *[]byte { return buffers.Get().(*[]byte) } //nolint:forcetypeassert // the pool holds nothing else
+
+func returnBuffer(b *[]byte) {
+	if cap(*b) <= 16*maxChunk {
+		*b = (*b)[:0]
+		buffers.Put(b)
+	}
+}
