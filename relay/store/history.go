@@ -1,0 +1,122 @@
+package store
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/device-relay/device-relay/leasing"
+)
+
+// EventQuery selects history. Zero fields match everything.
+type EventQuery struct {
+	// After and Before bound the ids, and exclude themselves.
+	After, Before int64
+	Since         time.Time
+	// Kind is a whole kind, or its first word, such as "host".
+	Kind, Tenant, Host, Lease string
+	// Search lists words that must each be somewhere in the event's text.
+	Search      []string
+	OldestFirst bool
+	Limit       int
+}
+
+// Events returns the newest matches first, unless the query says otherwise.
+func (s *Store) Events(ctx context.Context, q EventQuery) ([]leasing.Event, error) {
+	conditions, args := []string{"id > $1"}, []any{q.After}
+	where := func(condition string, value any) {
+		args = append(args, value)
+		conditions = append(conditions, strings.ReplaceAll(condition, "?", "$"+strconv.Itoa(len(args))))
+	}
+	if q.Before > 0 {
+		where("id < ?", q.Before)
+	}
+	if !q.Since.IsZero() {
+		where("at >= ?", q.Since.UnixMilli())
+	}
+	if strings.Contains(q.Kind, ".") {
+		where("kind = ?", storable(q.Kind))
+	} else if q.Kind != "" {
+		where(`kind LIKE ? ESCAPE '\'`, likeLiteral(q.Kind)+".%")
+	}
+	for _, column := range [][2]string{{"tenant", q.Tenant}, {"host", q.Host}, {"lease", q.Lease}} {
+		if column[1] != "" {
+			where(column[0]+" = ?", storable(column[1]))
+		}
+	}
+	for _, word := range q.Search {
+		where(`LOWER(kind || ' ' || actor || ' ' || tenant || ' ' || run || ' ' || host || ' ' || device || ' ' ||
+			lease || ' ' || reason || ' ' || detail) LIKE LOWER(?) ESCAPE '\'`, "%"+likeLiteral(word)+"%")
+	}
+	order := "DESC"
+	if q.OldestFirst {
+		order = "ASC"
+	}
+	events, err := queryAll(ctx, s.db, scanEvent, fmt.Sprintf(
+		`SELECT id, at, kind, actor, tenant, run, host, device, lease, reason, detail, waited_ms, held_ms
+		FROM events WHERE %s ORDER BY id %s LIMIT %d`, strings.Join(conditions, " AND "), order, q.Limit), args...)
+	if err != nil {
+		return nil, fmt.Errorf("read the history: %w", err)
+	}
+	return events, nil
+}
+
+// LastEventID is the id of the newest event that was ever committed, or zero.
+func (s *Store) LastEventID(ctx context.Context) (id int64, err error) {
+	if err := s.db.QueryRowContext(ctx, `SELECT last_event_id FROM pool`).Scan(&id); err != nil {
+		return 0, fmt.Errorf("read the history: %w", err)
+	}
+	return id, nil
+}
+
+func likeLiteral(text string) string {
+	return strings.NewReplacer(`\`, `\\`, `%`, `\%`, `_`, `\_`).Replace(storable(text))
+}
+
+func scanEvent(rows *sql.Rows) (e leasing.Event, err error) {
+	var at int64
+	err = rows.Scan(&e.ID, &at, &e.Kind, &e.Actor, &e.Tenant, &e.Run, &e.Host, &e.Device, &e.Lease, &e.Reason, &e.Detail, &e.Waited, &e.Held)
+	e.At, e.Waited, e.Held = time.UnixMilli(at), e.Waited*time.Millisecond, e.Held*time.Millisecond
+	return e, err
+}
+
+// historyBatch is the events that one transaction rolls up or deletes. It is
+// small because grants wait for the same lock.
+const historyBatch = 1000
+
+// TidyHistory rolls events up into usage, and deletes what is older than retention.
+// Any number of replicas may call it at once.
+func (s *Store) TidyHistory(ctx context.Context, retention time.Duration) error {
+	for _, step := range []func(*Tx, time.Duration) (more bool, err error){(*Tx).rollUpUsage, (*Tx).pruneHistory} {
+		for more := true; more; {
+			err := s.Update(ctx, func(tx *Tx) (err error) {
+				more, err = step(tx, retention)
+				return err
+			})
+			if err != nil {
+				return fmt.Errorf("tidy the history: %w", err)
+			}
+		}
+	}
+	return nil
+}
+
+func (tx *Tx) pruneHistory(retention time.Duration) (more bool, err error) {
+	for _, step := range usageSteps() {
+		if err := tx.exec(`DELETE FROM usage WHERE step_ms = $1 AND start_at < $2`,
+			step.Milliseconds(), oldestKept(tx.Now, step, retention).UnixMilli()); err != nil {
+			return false, err
+		}
+	}
+	result, err := tx.tx.ExecContext(tx.ctx, `DELETE FROM events WHERE id IN (SELECT id FROM events
+		WHERE at < $1 AND id <= (SELECT event_id FROM usage_progress) ORDER BY at LIMIT $2)`,
+		tx.Now.Add(-retention).UnixMilli(), historyBatch)
+	if err != nil {
+		return false, err
+	}
+	deleted, err := result.RowsAffected()
+	return deleted == historyBatch, err
+}
