@@ -103,6 +103,8 @@ type Lease struct {
 	Replica string `json:"replica,omitzero"`
 	// FailedHosts could not start this lease, and are tried last.
 	FailedHosts []string `json:"failedHosts,omitzero"`
+	// ClaimedHost takes no other tenant's leases until this one stops waiting.
+	ClaimedHost string `json:"claimedHost,omitzero"`
 
 	HostID string `json:"hostId,omitzero"`
 	// Offer is the device as its host offered it.
@@ -111,8 +113,10 @@ type Lease struct {
 	// it is known once the lease is active.
 	DeviceID string `json:"deviceId,omitzero"`
 	// Used is set before the first device command. A used lease never moves.
-	Used  bool   `json:"used,omitzero"`
-	Holds []Hold `json:"holds,omitzero"`
+	Used bool `json:"used,omitzero"`
+	// Installed marks a lease whose host has a build of its tenant's.
+	Installed bool   `json:"installed,omitzero"`
+	Holds     []Hold `json:"holds,omitzero"`
 
 	TTL         time.Duration `json:"ttl"`
 	QueuedAt    time.Time     `json:"queuedAt"`
@@ -124,7 +128,8 @@ type Lease struct {
 	// EndedAt is when the holder lost the lease; cleaning may follow.
 	EndedAt time.Time `json:"endedAt,omitzero"`
 	Cause   Cause     `json:"cause,omitzero"`
-	// Detail words the cause for the holder.
+	// Detail words the cause for the holder. While a lease is being tried again, it
+	// says why the last try failed.
 	Detail string `json:"detail,omitzero"`
 	// Told is set once the holder has heard of an unwilling end.
 	Told bool `json:"told,omitzero"`
@@ -174,3 +179,7 @@ func (l *Lease) DeviceKey() string { return l.Offer.Platform + ":" + l.Offer.Tar
 
 // OwesNotice reports whether the holder has yet to hear that it lost a device it had used.
 func (l *Lease) OwesNotice() bool { return !l.Live() && l.Used && l.Cause.Unwilling() && !l.Told }
+
+// wantsHostAlone reports whether other tenants' apps on the same host could reach
+// into the lease, or its app into theirs.
+func (l *Lease) wantsHostAlone() bool { return l.Exclusive || l.Offer.Kind == KindSimulator }
