@@ -4,27 +4,25 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"regexp"
 )
 
 func appleTools() map[string]tool {
 	return map[string]tool{
-		"xcrun":  xcrun,
+		"xcrun":  refusable(xcrun),
 		"plutil": plutil,
 		"open":   func(Mac, words) error { return nil }, // open -a Simulator
 	}
 }
 
-// xcrun knows simulators, and no physical devices.
 func xcrun(m Mac, args words) error {
 	switch {
 	case args.begin("simctl"):
 		return simctl(m, args.from(1))
-	case args.begin("devicectl list"):
-		return os.WriteFile(args.after("--json-output"), []byte(`{"result":{"devices":[]}}`), 0o644)
 	case args.begin("devicectl"):
-		return errors.New("ERROR: The specified device was not found")
+		return devicectl(m, args.from(1))
 	case args.begin("xctrace list"):
 		fmt.Println("== Devices ==")
 		return nil
@@ -35,6 +33,9 @@ func xcrun(m Mac, args words) error {
 func plutil(_ Mac, args words) error {
 	if !args.begin("-extract", "-convert") {
 		return errUnhandled
+	}
+	if args.last() == "-" {
+		return convertAppList(os.Stdin)
 	}
 	values, err := readPlist(args.last())
 	if err != nil {
@@ -49,6 +50,22 @@ func plutil(_ Mac, args words) error {
 	}
 	fmt.Println(value)
 	return nil
+}
+
+// convertAppList prints as JSON what [listBundles] prints.
+func convertAppList(input io.Reader) error {
+	text, err := io.ReadAll(input)
+	if err != nil {
+		return err
+	}
+	apps := map[string]map[string]string{}
+	for _, app := range regexp.MustCompile(`"([^"]+)" = +\{([^}]*)\}`).FindAllStringSubmatch(string(text), -1) {
+		apps[app[1]] = map[string]string{}
+		for _, field := range regexp.MustCompile(`(\w+) = "?([^";]*)"?;`).FindAllStringSubmatch(app[2], -1) {
+			apps[app[1]][field[1]] = field[2]
+		}
+	}
+	return printJSON(apps)
 }
 
 // readPlist reads the strings of a flat XML property list.

@@ -7,27 +7,38 @@ import (
 	"strings"
 )
 
-const (
-	iosSettings  = "com.apple.Preferences"
-	runtimeID    = "com.apple.CoreSimulator.SimRuntime.iOS-18-0"
-	deviceTypeID = "com.apple.CoreSimulator.SimDeviceType.iPhone-16"
-	keyState     = "state"
-)
+const iosSettings = "com.apple.Preferences"
 
 func simctl(m Mac, args words) error {
-	if args.begin("list") {
-		return listSimulators(m)
+	boot := args.has("-b")
+	switch args = args.positional(); args.at(0) {
+	case "list":
+		return listSimulators(m, args.at(1))
+	case "create":
+		return createSimulator(m, args.at(1), args.at(2), args.at(3))
 	}
-	args = args.positional()
 	d, ok := m.Find(IOS, args.at(1))
 	if !ok {
 		return fmt.Errorf("Invalid device: %s", args.at(1))
 	}
 	switch args.at(0) {
-	case "boot", "bootstatus":
-		d.Set(keyState, "Booted")
+	case "boot":
+		if d.Booted() {
+			return stateError("boot", d)
+		}
+		bootSimulator(d)
+	case "bootstatus":
+		if boot {
+			bootSimulator(d)
+		}
+		return awaitSimulator(m, d)
 	case "shutdown":
-		d.Set(keyState, "Shutdown")
+		if !d.Booted() {
+			return stateError("shutdown", d)
+		}
+		d.ShutDown()
+	case "delete":
+		removeDevice(d)
 	case "getenv": // SIMULATOR_MAINSCREEN_SCALE
 		fmt.Println("1")
 	case "io":
@@ -43,26 +54,12 @@ func simctl(m Mac, args words) error {
 	return nil
 }
 
-func listSimulators(m Mac) error {
-	type simulator struct {
-		UDID        string `json:"udid"`
-		Name        string `json:"name"`
-		State       string `json:"state"`
-		IsAvailable bool   `json:"isAvailable"`
-		DeviceType  string `json:"deviceTypeIdentifier"`
-	}
-	simulators := []simulator{}
-	for _, d := range m.Devices(IOS) {
-		simulators = append(simulators, simulator{d.ID(), d.Name(), d.Get(keyState, "Booted"), true, deviceTypeID})
-	}
-	return printJSON(struct {
-		Devices map[string][]simulator `json:"devices"`
-	}{map[string][]simulator{runtimeID: simulators}})
-}
-
 // simulatorApps answers the verbs that take an app: its bundle's path for
 // install, else its id.
 func simulatorApps(d Device, verb, app string) error {
+	if !d.Booted() {
+		return stateError("lookup", d)
+	}
 	switch verb {
 	case "listapps":
 		return listBundles(d)
@@ -89,17 +86,19 @@ func simulatorApps(d Device, verb, app string) error {
 	return nil
 }
 
+// listBundles prints an old-style property list, as simctl does.
 func listBundles(d Device) error {
-	type bundle struct{ CFBundleIdentifier, CFBundleDisplayName, ApplicationType string }
-	bundles := map[string]bundle{}
+	fmt.Println("{")
 	for _, app := range d.Apps() {
 		kind := "User"
 		if strings.HasPrefix(app, "com.apple.") {
 			kind = "System"
 		}
-		bundles[app] = bundle{app, words(strings.Split(app, ".")).last(), kind}
+		fmt.Printf("    %[1]q =     {\n        ApplicationType = %[2]s;\n        CFBundleDisplayName = %[3]q;\n        CFBundleIdentifier = %[1]q;\n    };\n",
+			app, kind, words(strings.Split(app, ".")).last())
 	}
-	return printJSON(bundles)
+	fmt.Println("}")
+	return nil
 }
 
 func installBundle(d Device, path string) error {
