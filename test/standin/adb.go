@@ -32,6 +32,10 @@ func adbOn(d Device, args words) error {
 	case "shell", "exec-out":
 		return shell(d, strings.Join(args.from(1), " "))
 	case "emu":
+		if args.begin("emu geo", "emu sms", "emu gsm", "emu finger") {
+			fmt.Println("OK")
+			return nil
+		}
 		return emulatorConsole(d, args.from(1))
 	case "install":
 		return installAPK(d, args.last())
@@ -43,7 +47,11 @@ func adbOn(d Device, args words) error {
 		fmt.Println("shell_v2\ncmd")
 	case "get-state":
 		fmt.Println("device")
-	case "wait-for-device", "logcat":
+	case "pull":
+		return pull(d, args.at(1), args.at(2))
+	case "logcat":
+		logcat(d, args)
+	case "wait-for-device":
 	default:
 		return errUnhandled
 	}

@@ -65,6 +65,7 @@ func uninstallPackage(d Device, app string) error {
 		return fmt.Errorf("Failure [DELETE_FAILED_INTERNAL_ERROR]: unknown package: %s", app)
 	}
 	d.uninstall(app)
+	removeAppFiles(d, app)
 	fmt.Println("Success")
 	return nil
 }
@@ -84,7 +85,9 @@ func packageCommand(d Device, args words) error {
 		return uninstallPackage(d, app)
 	case args.begin("pm clear"):
 		d.stop(app)
+		removeAppFiles(d, app)
 		fmt.Println("Success")
+	case args.begin("pm grant", "pm revoke", "pm set-permission-flags", "pm clear-permission-flags", "appops"):
 	case args.begin("pm path") && d.hasApp(app):
 		fmt.Printf("package:/data/app/%s/base.apk\n", app)
 	case args.begin("pm path"):
@@ -130,6 +133,8 @@ func activityCommand(d Device, args words) error {
 		}
 		d.Set(keyForeground, app)
 		fmt.Printf("Status: ok\nActivity: %s/.MainActivity\nComplete\n", app)
+	case args.begin("am get-current-user"):
+		fmt.Println("0")
 	case args.begin("am force-stop"):
 		d.stop(args.last())
 	case args.begin("pidof") && args.at(1) == d.Foreground():

@@ -2,13 +2,15 @@ package standin
 
 import (
 	"errors"
-	"fmt"
 	"strings"
 )
 
 // shell runs a line of the device's shell: commands joined by ";", "&&" or "||".
 func shell(d Device, line string) error {
-	var err error
+	err := profilerScript(d, line)
+	if !errors.Is(err, errUnhandled) {
+		return err
+	}
 	for _, step := range parseShell(line) {
 		if step.after == "&&" && err != nil || step.after == "||" && err == nil {
 			continue
@@ -22,7 +24,9 @@ func shell(d Device, line string) error {
 
 // shellCommand asks each part of the system in turn.
 func shellCommand(d Device, args words) error {
-	for _, part := range []func(Device, words) error{packageCommand, activityCommand, screenCommand, systemCommand} {
+	for _, part := range []func(Device, words) error{
+		packageCommand, activityCommand, screenCommand, fileCommand, captureCommand, settingsCommand, systemCommand,
+	} {
 		if err := part(d, args); !errors.Is(err, errUnhandled) {
 			return err
 		}
@@ -77,55 +81,4 @@ func parseShell(line string) []shellStep {
 	}
 	endWord()
 	return steps
-}
-
-const (
-	keySettings = "settings/"
-	stockIME    = "com.android.inputmethod.latin/.LatinIME"
-	settingIME  = "default_input_method"
-)
-
-// Setting returns what "settings put" last wrote under this name, or "".
-func (d Device) Setting(name string) string { return d.Get(keySettings+name, "") }
-
-func systemCommand(d Device, args words) error {
-	switch {
-	case args.begin("echo"):
-		fmt.Println(strings.Join(args.from(1), " "))
-	case args.begin("getprop"):
-		fmt.Println(property(d, args.at(1)))
-	case args.begin("settings get") && args.last() == settingIME:
-		fmt.Println(d.Get(keySettings+settingIME, stockIME))
-	case args.begin("settings get"):
-		fmt.Println(d.Get(keySettings+args.last(), "null"))
-	case args.begin("settings put"):
-		d.Set(keySettings+args.at(3), args.at(4))
-	case args.begin("settings delete"):
-		d.Delete(keySettings + args.last())
-	case args.begin("ime list"):
-		// "open" polls this for five seconds unless its helper keyboard shows up.
-		fmt.Println(stockIME)
-		if d.hasApp(helperPrefix + "imehelper") {
-			fmt.Println(helperPrefix + "imehelper/.TestInputMethodService")
-		}
-	case args.begin("ime set"):
-		d.Set(keySettings+settingIME, args.last())
-	case args.begin("cmd clipboard"):
-		fmt.Println("No shell command implementation.")
-	case args.begin("ime", "dumpsys", "rm", "logcat", "run-as"):
-	default:
-		return errUnhandled
-	}
-	return nil
-}
-
-func property(d Device, name string) string {
-	return map[string]string{
-		"sys.boot_completed":       "1",
-		"ro.boot.qemu.avd_name":    d.Name(),
-		"ro.product.model":         "sdk_gphone64",
-		"ro.build.version.release": "14",
-		"ro.build.version.sdk":     "34",
-		"ro.build.characteristics": "emulator",
-	}[name]
 }
