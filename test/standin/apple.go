@@ -23,6 +23,8 @@ func xcrun(m Mac, args words) error {
 		return simctl(m, args.from(1))
 	case args.begin("devicectl"):
 		return devicectl(m, args.from(1))
+	case args.begin("swiftc"): // the daemon then skips its check of a recording
+		return errors.New(`xcrun: error: unable to find utility "swiftc"`)
 	case args.begin("xctrace list"):
 		fmt.Println("== Devices ==")
 		return nil
