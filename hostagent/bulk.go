@@ -87,6 +87,8 @@ func (l *link) serveBulk(stream *tunnel.Stream) {
 		l.receiveBuild(stream, request)
 	case request.Download != nil:
 		l.sendFile(ctx, stream, request, lease)
+	case request.Bridge != nil:
+		lease.bridge.Serve(ctx, stream, *request.Bridge)
 	default:
 		l.refuse(stream, request, &protocol.Error{
 			Code: protocol.CodeUnsupported, Message: "The host does not know this kind of transfer",

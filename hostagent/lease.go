@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/device-relay/device-relay/hostagent/bridge"
 	"github.com/device-relay/device-relay/hostagent/devices"
 	"github.com/device-relay/device-relay/hostagent/forward"
 	"github.com/device-relay/device-relay/hostagent/mask"
@@ -25,8 +26,9 @@ type lease struct {
 
 	// report is guarded by the lock of leases.
 	report protocol.LeaseReport
-	// forwarder is set before the lease is reported ready.
+	// These are set before the lease is reported ready.
 	forwarder *forward.Forwarder
+	bridge    *bridge.Bridge
 }
 
 // run takes a lease through all its phases.
@@ -49,6 +51,10 @@ func (ls *leases) run(l *lease, offerID string) {
 		return
 	}
 	defer l.forwarder.Close()
+	l.bridge = bridge.New(bridge.Config{Logger: l.logger, Reverse: func(ctx context.Context, port int) error {
+		return ls.host.devices.Reverse(ctx, l.handle, port)
+	}})
+	defer l.bridge.Close()
 	ls.update(l, func(r *protocol.LeaseReport) { r.Phase, r.DeviceID = protocol.PhaseReady, leased.Device.ID })
 	l.logger.Info("the lease is ready", "device", leased.Device.ID, "took", time.Since(began).Round(time.Millisecond))
 	select {
