@@ -46,3 +46,41 @@ func TestRealClientAndDaemonDriveTheStandIns(t *testing.T) {
 		t.Errorf("calls without an answer: %q", unhandled)
 	}
 }
+
+func TestAndroidKeepsWhatItIsTold(t *testing.T) {
+	t.Parallel()
+	mac := harness.NewMac(t, harness.MacConfig{Android: 1})
+	device, lease := mac.Android[0], mac.StartDaemon(t).Allocate(t, nil)
+	open := lease.Params("open", "com.android.settings")
+	open["flags"] = harness.Params{"platform": "android"}
+	lease.Client.Call(t, "command", open).OK(t)
+
+	const text = `it's "a; b" && \c`
+	lease.Command(t, "clipboard", "write", text).OK(t)
+	lease.Command(t, "settings", "airplane", "on").OK(t)
+	if device.Clipboard() != text || device.Setting("airplane") != "enabled" {
+		t.Errorf("the clipboard has %q and airplane mode is %q", device.Clipboard(), device.Setting("airplane"))
+	}
+
+	device.Hold()
+	tapped := make(chan error)
+	go func() {
+		_, err := lease.Client.TryCall(t.Context(), "command", lease.Params("press", "10", "10"))
+		tapped <- err
+	}()
+	harness.Eventually(t, "the tap to be held", device.Held)
+	before := device.Taps()
+	device.Resume()
+	if err := <-tapped; err != nil || before != 0 || device.Taps() != 1 {
+		t.Errorf("%d taps while held and %d after: %v", before, device.Taps(), err)
+	}
+
+	device.Unplug()
+	if reply := lease.Command(t, "clipboard", "read"); reply.Error == nil {
+		t.Errorf("an unplugged device answered: %v", reply)
+	}
+	device.Plug()
+	if got := lease.Command(t, "clipboard", "read").OK(t).Get("text").String(); got != text {
+		t.Errorf("the clipboard reads %q", got)
+	}
+}
