@@ -129,6 +129,9 @@ func (b Bench) after(now time.Time, reason string, mayBench bool) Bench {
 
 func (p *Pool) noteFailure(now time.Time, lease *Lease, reason string) {
 	old := p.hosts[lease.HostID].Host
+	if old.Stopping {
+		return // it turns leases down on purpose
+	}
 	host := p.changeHost(old, func(h *Host) {
 		h.DeviceBenches = map[string]Bench{lease.Offer.ID: old.DeviceBenches[lease.Offer.ID].after(now, reason, true)}
 		// Only devices that are still on offer are remembered, which bounds the record.

@@ -1,0 +1,339 @@
+package broker
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/device-relay/device-relay/leasing"
+	"github.com/device-relay/device-relay/protocol"
+	"github.com/device-relay/device-relay/relay/store"
+)
+
+const (
+	// OutageLimit is how long live leases work without the store. A replica that
+	// cannot hear of releases and revocations must not serve for ever.
+	OutageLimit = 10 * time.Minute
+
+	// tick is how often time is acted on, renewals are written, and other
+	// replicas' commits are looked for.
+	tick = 500 * time.Millisecond
+	// renewalLag is how late another replica's renewal may be stored.
+	renewalLag = 4 * tick
+	// replicaSilence is how long a replica may miss its ticks before it counts as dead.
+	replicaSilence = 10 * time.Second
+	// commitTimeout bounds a caller's wait for a store that hangs. Reading a whole
+	// pool may take longer.
+	commitTimeout, loadTimeout = 5 * time.Second, time.Minute
+	// reloadAfter is well within the time for which ended leases stay in the store.
+	reloadAfter = 30 * time.Minute
+	forgetEvery = time.Minute
+	maxBatch    = 500
+)
+
+// writer is the state of the goroutine that commits.
+type writer struct {
+	draft *leasing.Pool
+	// revision is the store's revision that the view has reached.
+	revision               int64
+	resumedAt, forgottenAt time.Time
+}
+
+// change is one caller's part of a transaction. If apply fails, it has changed nothing.
+type change struct {
+	apply func(pool *leasing.Pool, now time.Time) error
+	// tick asks for a sweep first.
+	tick bool
+	err  error
+	done chan struct{}
+}
+
+func errStoreAway() error {
+	return &protocol.Error{
+		Status: http.StatusServiceUnavailable, Code: protocol.CodeCommandFailed, Reason: "STORE_UNAVAILABLE", Retriable: true,
+		Message: "The relay cannot write to its database, so it can grant or change nothing just now",
+		Hint:    "Try again shortly. If this lasts, the pool's admin finds the cause in the relay's log: a full disk, or a database that is down, locked or damaged.",
+	}
+}
+
+// write applies a change and returns once it is stored and in the view. Once
+// begun it is seen through, so that the caller knows what became of it.
+func (b *Broker) write(ctx context.Context, apply func(*leasing.Pool, time.Time) error) error {
+	return b.submit(ctx, &change{apply: apply})
+}
+
+func (b *Broker) submit(ctx context.Context, c *change) error {
+	c.done = make(chan struct{})
+	select {
+	case b.changes <- c:
+		<-c.done
+		return c.err
+	case <-b.stopped:
+		return errStopping()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// catchUp brings the view up to date before something is refused on its word:
+// another replica may have answered the caller a moment ago.
+func (b *Broker) catchUp(ctx context.Context) error {
+	if !b.config.Store.Shared() {
+		return nil
+	}
+	if err := b.Ready(); err != nil {
+		return err
+	}
+	return b.submit(ctx, &change{})
+}
+
+// Run commits changes until ctx ends.
+func (b *Broker) Run(ctx context.Context) error {
+	defer close(b.stopped)
+	announced := make(chan int64, 1)
+	var listener sync.WaitGroup
+	defer listener.Wait()
+	if b.config.Store.Shared() {
+		listener.Go(func() { b.listen(ctx, announced) })
+		defer b.leave(context.WithoutCancel(ctx))
+	}
+	ticker := time.NewTicker(tick)
+	defer ticker.Stop()
+	for {
+		var batch []*change
+		var ticked bool
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-ticker.C:
+			ticked = true
+		case revision := <-announced:
+			if revision <= b.writer.revision {
+				continue
+			}
+		case c := <-b.changes:
+			batch = append(batch, c)
+		}
+		batch = b.gather(batch)
+		ticked = ticked || slices.ContainsFunc(batch, func(c *change) bool { return c.tick })
+		err := b.commit(context.WithoutCancel(ctx), batch, ticked)
+		for _, c := range batch {
+			if err != nil {
+				c.err = errStoreAway()
+			}
+			close(c.done)
+		}
+	}
+}
+
+// gather adds the changes that are waiting, so that a burst shares one write to disk.
+func (b *Broker) gather(batch []*change) []*change {
+	for len(batch) < maxBatch {
+		select {
+		case c := <-b.changes:
+			batch = append(batch, c)
+		default:
+			return batch
+		}
+	}
+	return batch
+}
+
+func (b *Broker) listen(ctx context.Context, announced chan int64) {
+	for {
+		err := b.config.Store.Listen(ctx, func(revision int64) {
+			select {
+			case <-announced: // only the newest matters
+			default:
+			}
+			announced <- revision
+		})
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(time.Second):
+			b.config.Logger.Debug("listening for commits again", "error", err)
+		}
+	}
+}
+
+func (b *Broker) leave(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	if err := b.config.Store.Update(ctx, func(tx *store.Tx) error { return tx.DropReplica(b.self.ID) }); err != nil {
+		b.config.Logger.Warn("could not tell the other replicas that this one stops", "error", err)
+	}
+}
+
+// outcome is what a transaction read and wrote.
+type outcome struct {
+	theirs, ours leasing.Records
+	events       []leasing.Event
+	replicas     []store.Replica
+	revision     int64
+	forgot       bool
+	health       health
+}
+
+func (b *Broker) commit(ctx context.Context, batch []*change, ticked bool) error {
+	last := b.health.Load()
+	reload, timeout := time.Since(last.syncedAt) > reloadAfter, commitTimeout
+	if last.syncedAt.IsZero() {
+		timeout = loadTimeout
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+
+	var out *outcome
+	err := b.config.Store.Update(ctx, func(tx *store.Tx) error {
+		out = &outcome{health: health{storeTime: tx.Now, syncedAt: time.Now()}, replicas: b.Replicas()}
+		if err := b.readTheirs(tx, out, reload); err != nil {
+			return err
+		}
+		if last.err != nil || tx.Now.Sub(last.storeTime) > commitTimeout {
+			// Nobody could renew or reconnect meanwhile, or the clock has jumped.
+			b.writer.draft.Resume(tx.Now)
+			b.writer.resumedAt = tx.Now
+		}
+		return b.decide(tx, out, batch, ticked)
+	})
+	if err != nil {
+		b.fail(last, err, out != nil)
+		return err
+	}
+	if last.err != nil {
+		b.config.Logger.Info("the database works again")
+	}
+	b.publish(out)
+	return nil
+}
+
+func (b *Broker) readTheirs(tx *store.Tx, out *outcome, reload bool) (err error) {
+	since := b.writer.revision
+	if tx.Revision < since {
+		return errors.New("the database has gone back to an earlier state; restart the relay")
+	}
+	if reload {
+		since = 0
+	}
+	if out.theirs, err = tx.RecordsSince(since); err != nil {
+		return err
+	}
+	if reload {
+		out.theirs.Leases = append(out.theirs.Leases, vanished(b.writer.draft.Leases(), out.theirs.Leases)...)
+	}
+	b.writer.draft.Load(out.theirs)
+	return nil
+}
+
+// vanished returns, as ended, the leases that the store ended and forgot while this replica was cut off.
+func vanished(known, stored []*leasing.Lease) (ended []*leasing.Lease) {
+	handles := make(map[string]bool, len(stored))
+	for _, lease := range stored {
+		handles[lease.Handle] = true
+	}
+	for _, lease := range known {
+		if !handles[lease.Handle] {
+			gone := *lease
+			gone.State, gone.ClaimedHost, gone.Detail = leasing.Ended, "", "it ended long ago"
+			ended = append(ended, &gone)
+		}
+	}
+	return ended
+}
+
+func (b *Broker) decide(tx *store.Tx, out *outcome, batch []*change, ticked bool) error {
+	draft := b.writer.draft
+	var refusals []leasing.Event
+	if ticked {
+		refusals = b.refusals.take()
+		if err := b.keepHouse(tx, out); err != nil {
+			return err
+		}
+		b.sweep(draft, tx.Now, out.replicas)
+	}
+	for _, c := range batch {
+		if c.apply != nil {
+			c.err = c.apply(draft, tx.Now)
+		}
+	}
+	draft.Schedule(tx.Now)
+	out.ours, out.events = draft.TakeChanges()
+	if err := tx.PutRecords(out.ours); err != nil {
+		return err
+	}
+	if err := tx.AppendEvents(slices.Concat(refusals, out.events)...); err != nil {
+		return err
+	}
+	out.revision = tx.Revision
+	return nil
+}
+
+// keepHouse finds out which replicas are alive, and drops what is old.
+func (b *Broker) keepHouse(tx *store.Tx, out *outcome) (err error) {
+	if out.forgot = tx.Now.Sub(b.writer.forgottenAt) > forgetEvery; out.forgot {
+		b.writer.forgottenAt = tx.Now
+		b.writer.draft.Forget(tx.Now)
+		if err := tx.ForgetLeases(); err != nil {
+			return err
+		}
+	}
+	if !b.config.Store.Shared() {
+		out.replicas = []store.Replica{b.self}
+		return nil
+	}
+	// After an outage the others need time to come back too.
+	if tx.Now.Sub(b.writer.resumedAt) > replicaSilence {
+		if err := tx.DropSilentReplicas(replicaSilence); err != nil {
+			return err
+		}
+	}
+	out.replicas, err = tx.TouchReplica(b.self)
+	return err
+}
+
+// sweep writes down this replica's renewals, and then acts on the time.
+func (b *Broker) sweep(draft *leasing.Pool, now time.Time, replicas []store.Replica) {
+	b.mu.RLock()
+	defer b.mu.RUnlock()
+	for handle, activity := range b.activities {
+		if renewal, news := activity.since(draft.LeaseByHandle(handle), now); news {
+			_, _ = draft.Renew(handle, renewal) // it may have ended on another replica
+		}
+	}
+	for hostID, link := range b.links {
+		draft.NoteRTT(hostID, link.epoch, link.tunnel.RTT())
+	}
+	draft.Sweep(now, leasing.Facts{
+		ReplicaLives: func(id string) bool {
+			return slices.ContainsFunc(replicas, func(r store.Replica) bool { return r.ID == id })
+		},
+		Awaited:      func(l *leasing.Lease) bool { return l.Replica != b.self.ID || b.awaited[l.ID] != nil },
+		TokenRevoked: b.config.TokenRevoked,
+		RenewalLag:   b.renewalLag(),
+	})
+}
+
+func (b *Broker) renewalLag() time.Duration {
+	if b.config.Store.Shared() {
+		return renewalLag
+	}
+	return 0
+}
+
+// fail throws away a draft that was not stored. If the commit did go through, the
+// next transaction reads it back like any other replica's.
+func (b *Broker) fail(last *health, err error, drafted bool) {
+	if last.err == nil && !last.syncedAt.IsZero() {
+		b.config.Logger.Error("the database failed; live leases go on, and nothing can be granted", "error", err)
+	}
+	b.health.Store(&health{storeTime: last.storeTime, syncedAt: last.syncedAt, err: err})
+	if drafted {
+		b.writer.draft = leasing.NewPool(b.config.Limits, rand.Reader)
+		b.writer.draft.Load(read(b, (*leasing.Pool).Records))
+	}
+}
