@@ -1,9 +1,11 @@
 package cli
 
 import (
+	"cmp"
 	"flag"
 	"net/netip"
 	"net/url"
+	"os"
 	"strings"
 	"unicode"
 
@@ -18,6 +20,9 @@ func identityFlags(flags *flag.FlagSet) func() (auth.Config, certs.Config, error
 	var proxies wordsFlag
 	flags.StringVar(&identity.PublicURL, "public-url", "", "the `URL` at which callers and hosts reach the relay, with any base path")
 	flags.Var(&proxies, "trusted-proxy", "an `address` or CIDR range of a proxy whose X-Forwarded headers count; repeatable")
+	flags.StringVar(&identity.RulesFile, "oidc-rules", "", "a JSON `file` of rules that give CI jobs a tenant's token for their OIDC identity")
+	flags.StringVar(&identity.Hook, "auth-hook", "", "the `path or URL` of agent-device's auth hook; AGENT_DEVICE_HTTP_AUTH_HOOK by default")
+	flags.StringVar(&identity.HookExport, "auth-hook-export", "", "the `name` of the hook's function; AGENT_DEVICE_HTTP_AUTH_EXPORT or \"default\" by default")
 	flags.StringVar(&tls.CertFile, "tls-cert", "", "a PEM `file` with the certificate chain; reloaded when it changes")
 	flags.StringVar(&tls.KeyFile, "tls-key", "", "a PEM `file` with the certificate's key")
 	flags.Var((*wordsFlag)(&tls.ACMEDomains), "acme-domain", "get a certificate for this DNS `name` by ACME, accepting the authority's terms; repeatable")
@@ -26,6 +31,9 @@ func identityFlags(flags *flag.FlagSet) func() (auth.Config, certs.Config, error
 	flags.BoolVar(&tls.AllowInsecure, "allow-insecure", false, "allow plain HTTP beyond loopback, as behind a proxy that does the TLS")
 
 	return func() (_ auth.Config, _ certs.Config, err error) {
+		identity.Hook = cmp.Or(identity.Hook, os.Getenv("AGENT_DEVICE_HTTP_AUTH_HOOK"))
+		identity.HookExport = cmp.Or(identity.HookExport, os.Getenv("AGENT_DEVICE_HTTP_AUTH_EXPORT"))
+		identity.AllowInsecure = tls.AllowInsecure
 		if identity.PublicURL, err = parsePublicURL(identity.PublicURL); err != nil {
 			return identity, tls, err
 		}

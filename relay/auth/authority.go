@@ -38,6 +38,14 @@ type Config struct {
 	PublicURL string
 	// TrustedProxies are the addresses whose forwarded headers count.
 	TrustedProxies []netip.Prefix
+	// RulesFile maps workloads' OIDC identities to tenants. It is read at each login.
+	RulesFile string
+	// Hook is the path of a JavaScript module, or the URL of a webhook.
+	Hook string
+	// HookExport is the module's function; "default" if empty.
+	HookExport string
+	// AllowInsecure permits a webhook over plain HTTP beyond loopback.
+	AllowInsecure bool
 	// Now replaces the clock.
 	Now func() time.Time
 }
@@ -51,9 +59,15 @@ type Authority struct {
 
 	trust    atomic.Pointer[trust]
 	peer     atomic.Pointer[peerToken]
-	reloads  reloads
+	reloads  *coalescer
 	verified cache
 	failures *failures
+	// hook is nil if there is none.
+	hook hook
+	// client calls issuers and the webhook.
+	client *http.Client
+	// issuers holds an *issuer for each URL that a rule has named.
+	issuers sync.Map
 
 	// watchMu guards watches.
 	watchMu sync.Mutex
@@ -71,12 +85,15 @@ func Open(ctx context.Context, s *store.Store, config Config) (*Authority, error
 	config.PublicURL = strings.TrimRight(config.PublicURL, "/")
 	a := &Authority{
 		config: config, store: s, localToken: rand.Text(),
-		reloads:  reloads{turn: make(chan struct{}, 1)},
 		verified: cache{entries: map[string]*verified{}},
 		failures: newFailures(),
 		watches:  map[*watch]struct{}{},
 	}
 	a.trust.Store(&trust{})
+	a.reloads = newCoalescer(reloadGap, reloadTimeout, a.readTrust)
+	if err := a.setUpOutsiders(); err != nil {
+		return nil, err
+	}
 	err := s.Update(ctx, func(tx *store.Tx) error {
 		_, err := signingKey(tx)
 		return err
@@ -90,11 +107,30 @@ func Open(ctx context.Context, s *store.Store, config Config) (*Authority, error
 	return a, nil
 }
 
-// Run follows revocations and new keys, and prunes old records, until ctx ends.
+// setUpOutsiders checks the settings that let others have a say: the rules and the hook.
+func (a *Authority) setUpOutsiders() (err error) {
+	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, MaxIdleConnsPerHost: 64, IdleConnTimeout: time.Minute}
+	// A redirect could lead from HTTPS to plain HTTP, or carry callers' tokens elsewhere.
+	a.client = &http.Client{Transport: transport, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+	if a.config.RulesFile != "" {
+		if _, err := a.readRules(); err != nil {
+			return err
+		}
+	}
+	a.hook, err = newHook(a.config, a.client)
+	return err
+}
+
+// Run follows revocations and new keys, prunes old records and keeps the auth
+// hook's process, until ctx ends.
 func (a *Authority) Run(ctx context.Context) error {
 	var background sync.WaitGroup
 	defer background.Wait()
 	background.Go(func() { a.keepPruning(ctx) })
+	defer a.client.CloseIdleConnections()
+	if module, ok := a.hook.(*moduleHook); ok {
+		background.Go(func() { module.run(ctx) })
+	}
 
 	poll := time.NewTicker(pollInterval)
 	defer poll.Stop()
@@ -133,6 +169,7 @@ func (a *Authority) keepPruning(ctx context.Context) {
 // Mount adds the routes with which a client sets itself up.
 func (a *Authority) Mount(mux *http.ServeMux) {
 	mux.HandleFunc("GET /api/control-plane/connection-profile", a.serveProfile)
+	mux.HandleFunc("POST "+RouteLogin, a.serveLogin)
 }
 
 // storeError logs a failure of the database and words it for the requester.

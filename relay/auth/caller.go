@@ -38,6 +38,11 @@ func (a *Authority) Caller(r *http.Request, rpc *RPC) (Principal, error) {
 		return Principal{}, wrongRole(p.Role, RoleCaller)
 	}
 	var err error
+	if a.hook != nil {
+		if p, err = a.consultHook(r, rpc, token, p); err != nil {
+			return Principal{}, err
+		}
+	}
 	for _, claimed := range r.Header[headerTenant] {
 		if p.Tenant, err = p.TenantFor(claimed); err != nil {
 			return Principal{}, err

@@ -22,12 +22,12 @@ const (
 type failures struct {
 	seed    maphash.Seed
 	buckets [failureBuckets]*rate.Limiter
-	// logged keeps a flood from many addresses out of the log.
-	logged *rate.Limiter
+	// logged and warned keep floods out of the log, without one hiding the other.
+	logged, warned *rate.Limiter
 }
 
 func newFailures() *failures {
-	f := &failures{seed: maphash.MakeSeed(), logged: rate.NewLimiter(1, failureBurst)}
+	f := &failures{seed: maphash.MakeSeed(), logged: rate.NewLimiter(1, failureBurst), warned: rate.NewLimiter(1, failureBurst)}
 	for i := range f.buckets {
 		f.buckets[i] = rate.NewLimiter(rate.Every(time.Second), failureBurst)
 	}
@@ -51,4 +51,11 @@ func (a *Authority) countFailure(r *http.Request, refusal *protocol.Error) *prot
 		a.config.Logger.Info("failed sign-in", "address", addr, "reason", refusal.Reason)
 	}
 	return refusal
+}
+
+// warnSometimes logs a fault of which every request may remind us.
+func (a *Authority) warnSometimes(message string, args ...any) {
+	if a.failures.warned.Allow() {
+		a.config.Logger.Warn(message, args...)
+	}
 }

@@ -32,36 +32,15 @@ func (t *trust) secret(keyID string) []byte {
 	return nil
 }
 
-// reloads lets all who ask at about the same time share one read.
-type reloads struct {
-	// turn is a lock that can be given up on. It guards the rest.
-	turn    chan struct{}
-	started time.Time
-	err     error
-}
-
 // reload returns once the Authority knows all that was committed before the call.
-func (a *Authority) reload(ctx context.Context) error {
-	asked, r := time.Now(), &a.reloads
-	select {
-	case r.turn <- struct{}{}:
-		defer func() { <-r.turn }()
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	if r.started.After(asked) {
-		return r.err
-	}
-	time.Sleep(reloadGap - time.Since(r.started))
-	// Others rely on this read, so it outlasts a caller who hangs up.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), reloadTimeout)
-	defer cancel()
-	r.started = time.Now()
-	var stored *store.Trust
-	if stored, r.err = a.store.Trust(ctx, a.trust.Load().stamp); stored != nil && len(stored.Keys) > 0 {
+func (a *Authority) reload(ctx context.Context) error { return a.reloads.do(ctx) }
+
+func (a *Authority) readTrust(ctx context.Context) error {
+	stored, err := a.store.Trust(ctx, a.trust.Load().stamp)
+	if stored != nil && len(stored.Keys) > 0 {
 		a.adopt(stored)
 	}
-	return r.err
+	return err
 }
 
 func (a *Authority) adopt(stored *store.Trust) {
