@@ -192,14 +192,17 @@ const (
 
 // TokenInfo describes a token.
 type TokenInfo struct {
-	ID        string    `json:"id"`
-	State     string    `json:"state"`
-	Role      string    `json:"role"`
-	Tenant    string    `json:"tenant,omitzero"`
-	AnyTenant bool      `json:"anyTenant,omitzero"`
+	ID        string `json:"id"`
+	State     string `json:"state"`
+	Role      string `json:"role"`
+	Tenant    string `json:"tenant,omitzero"`
+	AnyTenant bool   `json:"anyTenant,omitzero"`
+	// Job marks a token that a workload got in exchange for its own identity.
+	Job       bool      `json:"job,omitzero"`
 	Note      string    `json:"note,omitzero"`
+	CreatedBy string    `json:"createdBy"`
 	CreatedAt time.Time `json:"createdAt"`
-	ExpiresAt time.Time `json:"expiresAt,omitzero"`
+	ExpiresAt time.Time `json:"expiresAt"`
 	// Token is the secret, given only by the answer that creates it.
 	Token string `json:"token,omitzero"`
 }
