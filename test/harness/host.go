@@ -59,6 +59,8 @@ func (r *Relay) StartHost(t T, mac *Mac, config HostConfig) *Host {
 		Name: "host agent " + mac.Name,
 		Args: slices.Concat(config.Wrap, args, config.Flags),
 		Env:  slices.Concat(mac.Env(), config.Env),
+
+		drains: true,
 	}
 	h.begin(t)
 	if !config.NoWait {

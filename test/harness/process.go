@@ -32,6 +32,9 @@ type Command struct {
 	// Env is the whole environment; see [Env]. A later entry beats an earlier one.
 	Env []string
 	Dir string
+
+	// drains is a program that takes a second signal to stop at once.
+	drains bool
 }
 
 // Result is how a process ended.
@@ -49,6 +52,7 @@ func (r Result) String() string { return fmt.Sprintf("exit code %d\n%s", r.Code,
 // Process is a running program, or one that has ended.
 type Process struct {
 	name           string
+	drains         bool
 	command        *exec.Cmd
 	stdout, stderr syncBuffer
 	done           chan struct{}
@@ -75,7 +79,7 @@ func Exec(t T, c Command) Result {
 
 func launch(t T, c Command) *Process {
 	t.Helper()
-	p := &Process{name: c.Name, command: exec.Command(c.Args[0], c.Args[1:]...), done: make(chan struct{})}
+	p := &Process{name: c.Name, drains: c.drains, command: exec.Command(c.Args[0], c.Args[1:]...), done: make(chan struct{})}
 	if p.name == "" {
 		p.name = filepath.Base(c.Args[0])
 	}
@@ -187,6 +191,9 @@ func (p *Process) endsWithin(limit time.Duration) bool {
 
 func (p *Process) finish(t T) {
 	p.Signal(syscall.SIGTERM)
+	if p.drains {
+		p.Signal(syscall.SIGINT)
+	}
 	p.Signal(syscall.SIGCONT)
 	if !p.endsWithin(cleanupGrace) {
 		_ = syscall.Kill(-p.PID(), syscall.SIGKILL) // with its children
