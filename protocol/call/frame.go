@@ -84,7 +84,7 @@ func (q *request) append(frame []byte) []byte {
 		frame = append(binary.AppendUvarint(frame, uint64(len(*field))), *field...)
 	}
 	frame = append(frame, q.call.Body...)
-	binary.BigEndian.PutUint32(frame[start:], uint32(len(frame)-start-4)) //nolint:gosec // see fits
+	binary.BigEndian.PutUint32(frame[start:], uint32(len(frame)-start-4)) // see fits
 	return frame
 }
 
@@ -172,7 +172,7 @@ func (p part) append(frame, payload []byte, compress bool) []byte {
 	}
 	frame[start] = p.flags
 	binary.BigEndian.PutUint16(frame[start+1:], p.status)
-	binary.BigEndian.PutUint32(frame[start+3:], uint32(len(frame)-start-partHeader)) //nolint:gosec // at most maxPart
+	binary.BigEndian.PutUint32(frame[start+3:], uint32(len(frame)-start-partHeader)) // at most maxPart
 	return frame
 }
 
@@ -236,7 +236,7 @@ var (
 
 var buffers = sync.Pool{New: func() any { return new([]byte) }}
 
-func takeBuffer() *[]byte { return buffers.Get().(*[]byte) } //nolint:forcetypeassert // the pool holds nothing else
+func takeBuffer() *[]byte { return buffers.Get().(*[]byte) } // the pool holds nothing else
 
 func returnBuffer(b *[]byte) {
 	if cap(*b) <= 4*maxPart {

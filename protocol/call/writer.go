@@ -90,7 +90,7 @@ func (w *Writer) start(status int, stream bool) {
 	if status < 200 || status > 599 {
 		status = http.StatusBadGateway
 	}
-	w.head.status = uint16(status) //nolint:gosec // checked above
+	w.head.status = uint16(status) // checked above
 	if stream {
 		w.head.flags = flagStream
 		w.flushSoon()

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -74,9 +75,10 @@ type link struct {
 	sends atomic.Uint64
 	pings atomic.Int32
 
-	// The state of Read.
-	incoming     header
-	have, unread int
+	// unread is what yamux has yet to read of frame. Only Read uses these.
+	incoming header
+	frame    *[]byte
+	unread   []byte
 
 	// outgoing waits for its body. Only Write uses these.
 	outgoing header
@@ -198,45 +200,43 @@ func (l *link) beat() {
 	notify(l.wake)
 }
 
+// Read hands yamux a frame only once all of it is here. yamux locks a stream while
+// it reads a frame's body, so a slow one would keep that stream's reader from giving up.
 func (l *link) Read(p []byte) (int, error) {
-	n, err := l.carrier.Read(p)
-	if violation := l.inspect(p[:n]); violation != nil {
-		l.session.end(violation)
-		return 0, violation
+	if len(l.unread) == 0 {
+		if err := l.receive(); err != nil {
+			l.session.end(err)
+			return 0, err
+		}
 	}
-	if n > 0 {
-		// An error comes again with the next read, after yamux has delivered these bytes.
-		return n, nil
+	n := copy(p, l.unread)
+	if l.unread = l.unread[n:]; len(l.unread) == 0 {
+		returnBuffer(l.frame)
+		l.frame, l.unread = nil, nil
 	}
-	if err != nil {
-		l.session.end(describe(err))
-	}
-	return 0, err
+	return n, nil
 }
 
-func (l *link) inspect(p []byte) error {
-	for len(p) > 0 {
-		if l.unread > 0 {
-			n := min(l.unread, len(p))
-			l.unread, p = l.unread-n, p[n:]
-			continue
-		}
-		n := copy(l.incoming[l.have:], p)
-		l.have, p = l.have+n, p[n:]
-		if l.have == len(l.incoming) {
-			l.have, l.unread = 0, l.incoming.body()
-			if err := l.admit(&l.incoming); err != nil {
-				return err
-			}
-		}
+func (l *link) receive() error {
+	h := &l.incoming
+	if _, err := io.ReadFull(l.carrier, h[:]); err != nil {
+		return describe(err)
 	}
-	return nil
+	if h.body() > maxChunk {
+		return fmt.Errorf("%w: it sent a frame of %d bytes", ErrViolation, h.body())
+	}
+	size := len(h) + h.body()
+	l.frame = takeBuffer()
+	*l.frame = slices.Grow(*l.frame, size)[:size]
+	if _, err := io.ReadFull(l.carrier, (*l.frame)[copy(*l.frame, h[:]):]); err != nil {
+		return describe(err)
+	}
+	l.unread = *l.frame
+	return l.admit(h)
 }
 
 func (l *link) admit(h *header) error {
 	switch {
-	case h.body() > maxChunk:
-		return fmt.Errorf("%w: it sent a frame of %d bytes", ErrViolation, h.body())
 	case h.kind() > typePing:
 		return fmt.Errorf("%w: it sent a frame of type %d", ErrViolation, h.kind())
 	case h.kind() == typePing && l.pings.Add(1) > maxPings:
@@ -273,7 +273,7 @@ func (n nested) abort()  { _ = n.Close() }
 // buffers are shared by all sessions, so that an idle one holds none.
 var buffers = sync.Pool{New: func() any { return new([]byte) }}
 
-func takeBuffer() *[]byte { return buffers.Get().(*[]byte) } //nolint:forcetypeassert // the pool holds nothing else
+func takeBuffer() *[]byte { return buffers.Get().(*[]byte) } // the pool holds nothing else
 
 func returnBuffer(b *[]byte) {
 	if cap(*b) <= 16*maxChunk {

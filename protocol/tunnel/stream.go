@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -139,8 +140,10 @@ func (s *Stream) ReadFrom(r io.Reader) (int64, error) { return s.copy(s, r) }
 func (s *Stream) WriteTo(w io.Writer) (int64, error) { return s.copy(w, s) }
 
 func (s *Stream) copy(w io.Writer, r io.Reader) (int64, error) {
-	buffer := make([]byte, s.session.shape.chunk)
-	return io.CopyBuffer(struct{ io.Writer }{w}, struct{ io.Reader }{r}, buffer)
+	buffer, size := takeBuffer(), s.session.shape.chunk
+	defer returnBuffer(buffer)
+	*buffer = slices.Grow(*buffer, size)
+	return io.CopyBuffer(struct{ io.Writer }{w}, struct{ io.Reader }{r}, (*buffer)[:size])
 }
 
 // Send writes v as one JSON message.
@@ -152,7 +155,7 @@ func (s *Stream) Send(v any) error {
 	if len(body) > protocol.MaxControlMessage {
 		return errTooLarge(int64(len(body)))
 	}
-	message := binary.BigEndian.AppendUint32(make([]byte, 0, 4+len(body)), uint32(len(body))) //nolint:gosec // bounded above
+	message := binary.BigEndian.AppendUint32(make([]byte, 0, 4+len(body)), uint32(len(body))) // bounded above
 	_, err = s.Write(append(message, body...))
 	return err
 }
