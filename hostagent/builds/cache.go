@@ -153,7 +153,10 @@ func (c *Cache) makeRoom(size, missing int64) error {
 	}
 	overLimit := func() bool { return c.total()+size > c.limit || len(c.entries) >= maxBuilds }
 	overDisk := func() bool { return c.freeDisk() < missing+spareDisk }
-	c.evictWhile(func(*entry) bool { return overLimit() || overDisk() })
+	// If even an empty cache would not do, the other builds are spared.
+	if c.freeDisk()+c.total() >= missing+spareDisk {
+		c.evictWhile(func(*entry) bool { return overLimit() || overDisk() })
+	}
 	switch {
 	case overDisk():
 		return storageError(unix.ENOSPC)

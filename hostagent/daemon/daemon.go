@@ -74,7 +74,7 @@ func (l *Launcher) start(ctx context.Context, name string, p policy, env []strin
 		err = d.spawn()
 	}
 	if err != nil {
-		l.discard(name, dir)
+		l.discard(name, dir, "")
 		return nil, fmt.Errorf("start a daemon: %w", err)
 	}
 	if err := d.awaitRegistration(ctx); err != nil {
@@ -216,7 +216,7 @@ func (d *Daemon) Stop() {
 	<-d.exited
 	<-d.watched
 	d.rpc.close()
-	d.launcher.discard(d.name, d.dir)
+	d.launcher.discard(d.name, d.dir, d.registration.Token)
 }
 
 func (d *Daemon) signal(signal syscall.Signal) {

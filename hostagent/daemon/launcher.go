@@ -110,17 +110,18 @@ func (l *Launcher) stopLeftover(name string) {
 	text, _ := os.ReadFile(l.recordPath(name))
 	// A damaged record names nothing: its daemon was never let past the gate.
 	_ = json.Unmarshal(text, &r)
+	registered, _ := readRegistration(r.Dir)
 	if stopOrphan(r.PID, r.Birth) {
 		l.config.Logger.Warn("stopped a daemon that an earlier run left behind", "daemon", name, "pid", r.PID)
 	}
-	l.discard(name, r.Dir)
+	l.discard(name, r.Dir, registered.Token)
 }
 
 // discard keeps a stopped daemon's logs and deletes everything else of it.
-func (l *Launcher) discard(name, dir string) {
+func (l *Launcher) discard(name, dir, token string) {
 	var err error
 	if strings.HasPrefix(filepath.Base(dir), dirPrefix) {
-		if err := l.logs.keep(name, dir); err != nil {
+		if err := l.logs.keep(name, dir, token); err != nil {
 			l.config.Logger.Warn("could not keep a daemon's logs", "daemon", name, "error", err)
 		}
 		err = removeTree(dir)

@@ -33,7 +33,7 @@ type logKeeper struct {
 
 // keep joins the ends of a daemon's own logs. The app's log is the tenant's, and
 // is not kept.
-func (k *logKeeper) keep(name, dir string) error {
+func (k *logKeeper) keep(name, dir, token string) error {
 	var paths []string
 	for _, pattern := range []string{outputFile, "state/daemon.log", "state/sessions/*/runner.log", "state/sessions/*/requests/*.ndjson"} {
 		matches, _ := fs.Glob(os.DirFS(dir), pattern)
@@ -49,8 +49,7 @@ func (k *logKeeper) keep(name, dir string) error {
 		return err
 	}
 	defer kept.Close()
-	registered, _ := readRegistration(dir)
-	masker := mask.New(mask.Rule{Old: registered.Token, New: "[redacted]"})
+	masker := mask.New(mask.Rule{Old: token, New: "[redacted]"})
 	room := int64(maxDaemonLog)
 	for _, path := range paths {
 		text, _ := readTail(filepath.Join(dir, path), min(room, maxLogOfOneFile))
