@@ -41,7 +41,7 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		subcommands: slices.Concat(
 			[]*command{a.serveCommand(), a.hostagentCommand()},
 			a.adminCommands(), a.identityCommands(), a.databaseCommands(),
-			[]*command{a.versionCommand()},
+			[]*command{a.probeCommand(), a.versionCommand()},
 		),
 	}
 	err := root.execute(ctx, args, stdout)

@@ -14,8 +14,9 @@ const (
 type Device struct {
 	// ID is a serial or UDID, or for an OnDemand device a name for its sort.
 	// It is unique on its host only.
-	ID        string `json:"id"`
-	Name      string `json:"name"`
+	ID   string `json:"id"`
+	Name string `json:"name"`
+	// Platform is empty for a device that its owner named and the host cannot find.
 	Platform  string `json:"platform"`
 	Target    string `json:"target"`
 	Kind      string `json:"kind"`

@@ -34,7 +34,9 @@ func (p *Pool) indexHost(host *Host) {
 	}
 	entry.ranked = entry.ranked[:0]
 	for i := range host.Devices {
-		entry.ranked = append(entry.ranked, &host.Devices[i])
+		if host.Devices[i].Platform != "" {
+			entry.ranked = append(entry.ranked, &host.Devices[i])
+		}
 	}
 	slices.SortStableFunc(entry.ranked, func(a, b *Device) int { return cmp.Compare(host.rank(a), host.rank(b)) })
 	p.refresh(entry)

@@ -43,6 +43,7 @@ type Broker struct {
 	stopped, noMoreWaiting chan struct{}
 	stopWaiting            func()
 	health                 atomic.Pointer[health]
+	cutOff                 atomic.Bool
 
 	writer writer // for Run's goroutine only
 
@@ -104,12 +105,27 @@ func (b *Broker) Ready() error {
 	return nil
 }
 
-// Serving returns nil while live leases work, which they do for [OutageLimit] without the store.
+// Serving returns nil while live leases work here. Without the store they do for
+// [OutageLimit], unless this replica alone is cut off from it.
 func (b *Broker) Serving() error {
-	if h := b.health.Load(); h.err != nil && time.Since(h.syncedAt) > OutageLimit {
+	if h := b.health.Load(); h.err != nil && (b.cutOff.Load() || time.Since(h.syncedAt) > OutageLimit) {
 		return errStoreAway()
 	}
 	return nil
+}
+
+// SetCutOff says whether other replicas reach the store while this one does not.
+// They will soon take it for dead, so it sends its hosts to them.
+func (b *Broker) SetCutOff(cutOff bool) {
+	if b.cutOff.Swap(cutOff) || !cutOff {
+		return
+	}
+	b.config.Logger.Error("other replicas reach the database and this one does not; sending hosts and callers to them")
+	b.mu.RLock()
+	defer b.mu.RUnlock()
+	for _, link := range b.links {
+		link.wake()
+	}
 }
 
 // ReplicaID names this run of this relay.

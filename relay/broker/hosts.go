@@ -59,6 +59,9 @@ func (b *Broker) SetTenant(ctx context.Context, name string, change func(*leasin
 // AdmitHost returns [leasing.ErrNoHost] or [leasing.ErrHostDuplicate] if this run
 // of a host agent may not open a tunnel.
 func (b *Broker) AdmitHost(ctx context.Context, hostID, instance string) error {
+	if err := b.Serving(); err != nil {
+		return err
+	}
 	host, ok := b.Host(hostID)
 	if !ok {
 		if err := b.catchUp(ctx); err != nil {

@@ -198,7 +198,7 @@ func (l *link) news() (*protocol.Assignments, *protocol.Goodbye) {
 		return nil, &protocol.Goodbye{Reason: protocol.GoodbyeRemoved, Message: "an admin removed this host from the pool"}
 	case host.Epoch != l.epoch:
 		return nil, &protocol.Goodbye{Reason: protocol.GoodbyeReplaced, Message: "a newer connection has this host's credential"}
-	case !host.Online(): // the other replicas took this one for dead
+	case !host.Online() || b.cutOff.Load(): // the other replicas take this one for dead
 		return nil, restarting()
 	}
 	assignments := &protocol.Assignments{Draining: host.Drained}

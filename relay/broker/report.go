@@ -64,14 +64,16 @@ func checkInventory(from *protocol.Inventory) (*leasing.Inventory, error) {
 	}
 	seen := make(map[string]bool, len(from.Devices))
 	for i, d := range from.Devices {
-		if !isDeviceID(d.ID) || seen[d.ID] {
+		// One with no platform is a device that its owner named and the host cannot find.
+		missing := d.Platform == "" && d.Problem != ""
+		if (!missing && !isDeviceID(d.ID)) || seen[d.ID] {
 			return nil, badReport("a device id is repeated, or is not printable ASCII of at most %d bytes", maxNameLength)
 		}
-		if d.Platform != protocol.PlatformIOS && d.Platform != protocol.PlatformAndroid {
+		if !missing && d.Platform != protocol.PlatformIOS && d.Platform != protocol.PlatformAndroid {
 			return nil, badReport("the device %s is neither an iOS nor an Android one", d.ID)
 		}
 		seen[d.ID], d.Problem = true, cut(d.Problem)
-		names = append(names, d.Name, d.Target, d.Kind, d.Model, d.OSVersion, d.ImageTag)
+		names = append(names, d.ID, d.Name, d.Target, d.Kind, d.Model, d.OSVersion, d.ImageTag)
 		inventory.Devices[i] = leasing.Device(d)
 	}
 	if slices.ContainsFunc(names, func(name string) bool { return len(name) > maxNameLength }) {
