@@ -56,6 +56,20 @@ func Join(ctx context.Context, config Config) (Enrolment, error) {
 	return relay.enrol(ctx, config)
 }
 
+// CheckCredential asks the relay whether it still accepts the stored credential.
+func CheckCredential(ctx context.Context, config Config) error {
+	relay, err := newRelay(config)
+	if err != nil {
+		return err
+	}
+	config.JoinToken = ""
+	stored, err := relay.enrol(ctx, config)
+	if err != nil {
+		return err
+	}
+	return relay.check(ctx, stored)
+}
+
 func (r *relay) enrol(ctx context.Context, config Config) (Enrolment, error) {
 	stored, enrolled, err := Enrolled(config)
 	switch {
@@ -69,18 +83,31 @@ func (r *relay) enrol(ctx context.Context, config Config) (Enrolment, error) {
 			message += "; its credential is for " + stored.Relay
 		}
 		return Enrolment{}, &protocol.Error{Code: protocol.CodeUnauthorized, Message: message, Hint: joinHint}
-	case !enrolled:
-		return r.join(ctx, config)
+	case enrolled:
+		if err := r.check(ctx, stored); !isRejection(err) {
+			return stored, err
+		}
 	}
-	// Without an upgrade, a tunnel's route only checks the credential.
-	_, err = r.send(ctx, http.MethodGet, protocol.RouteBulk, stored.Credential, nil)
+	return r.join(ctx, config)
+}
+
+// check asks for a tunnel without an upgrade, which only tests the credential.
+func (r *relay) check(ctx context.Context, stored Enrolment) error {
+	_, err := r.send(ctx, http.MethodGet, protocol.RouteBulk, stored.Credential, nil)
 	switch refusal := protocol.AsError(err); {
-	case refusal.Code == protocol.CodeUnauthorized && !refusal.Retriable || refusal.Reason == protocol.ReasonHostRemoved:
-		return r.join(ctx, config)
-	case refusal.Retriable:
-		return Enrolment{}, refusal
+	case isRejection(err):
+		refusal.Message, refusal.Hint = "the relay refused this host's credential: "+refusal.Message, joinHint
+		return refusal
+	case refusal.Retriable, refusal.Reason == protocol.ReasonVersionMismatch:
+		return refusal
 	}
-	return stored, nil
+	return nil
+}
+
+// isRejection reports whether the relay will never take the token that was sent.
+func isRejection(err error) bool {
+	refusal := protocol.AsError(err)
+	return refusal.Code == protocol.CodeUnauthorized && !refusal.Retriable || refusal.Reason == protocol.ReasonHostRemoved
 }
 
 func (r *relay) join(ctx context.Context, config Config) (Enrolment, error) {
@@ -95,7 +122,7 @@ func (r *relay) join(ctx context.Context, config Config) (Enrolment, error) {
 	}
 	answer, err := r.send(ctx, http.MethodPost, protocol.RouteJoin, config.JoinToken, request)
 	if err != nil {
-		if refusal := protocol.AsError(err); refusal.Code == protocol.CodeUnauthorized && !refusal.Retriable {
+		if refusal := protocol.AsError(err); isRejection(err) {
 			refusal.Message, refusal.Hint = "the relay refused the join token: "+refusal.Message, joinHint
 		}
 		return Enrolment{}, err

@@ -51,7 +51,7 @@ func RelayClient(config Config) (*http.Client, error) {
 	}
 	if parsed.Scheme == "http" && !isLoopback(parsed.Hostname()) && !config.AllowInsecure {
 		return nil, &protocol.Error{
-			Code: protocol.CodeInvalidArgs, Message: "plain http to " + parsed.Host + " would expose this host's credential and its tenants' data",
+			Code: protocol.CodeInvalidArgs, Message: "plain http to " + parsed.Host + " would expose the token and all that is sent with it",
 			Hint: "Use the relay's https URL, or add --allow-insecure if the network itself is encrypted.",
 		}
 	}
