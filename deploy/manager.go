@@ -26,6 +26,8 @@ type Manager struct {
 
 	launchd bool
 	uid     string
+	// logFile takes a LaunchAgent's output. systemd has the journal.
+	logFile string
 }
 
 // NewManager returns launchd if goos is "darwin", and else systemd.
@@ -34,6 +36,7 @@ func NewManager(goos, home string, uid int) Manager {
 	m.File = filepath.Join(cmp.Or(os.Getenv("XDG_CONFIG_HOME"), filepath.Join(home, ".config")), "systemd/user", systemdUnit)
 	if m.launchd {
 		m.File = filepath.Join(home, "Library/LaunchAgents", launchdLabel+".plist")
+		m.logFile = filepath.Join(home, "Library/Logs/device-relay/hostagent.log")
 	}
 	return m
 }
@@ -47,9 +50,9 @@ func (m Manager) Check(s Service) error {
 }
 
 // Logs says how to read the service's output.
-func (m Manager) Logs(s Service) string {
+func (m Manager) Logs() string {
 	if m.launchd {
-		return "tail -f " + strconv.Quote(s.LogFile)
+		return "tail -f " + strconv.Quote(m.logFile)
 	}
 	return "journalctl --user -fu " + systemdUnit
 }
@@ -63,7 +66,7 @@ func (m Manager) Install(ctx context.Context, s Service) error {
 	if m.launchd {
 		name = "hostagent.plist"
 	}
-	text, err := s.render(name)
+	text, err := s.render(name, m.logFile)
 	if err != nil {
 		return err
 	}
@@ -72,13 +75,13 @@ func (m Manager) Install(ctx context.Context, s Service) error {
 		return fmt.Errorf("write the service: %w", err)
 	}
 	if m.launchd {
-		return m.startLaunchAgent(ctx, s)
+		return m.startLaunchAgent(ctx)
 	}
 	return m.startUnit(ctx)
 }
 
-func (m Manager) startLaunchAgent(ctx context.Context, s Service) error {
-	if err := os.MkdirAll(filepath.Dir(s.LogFile), 0o700); err != nil {
+func (m Manager) startLaunchAgent(ctx context.Context) error {
+	if err := os.MkdirAll(filepath.Dir(m.logFile), 0o700); err != nil {
 		return err
 	}
 	if err := m.bootOut(ctx); err != nil {

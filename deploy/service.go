@@ -26,8 +26,6 @@ type Service struct {
 	Env     map[string]string `json:"env"`
 	// Dir is the working directory.
 	Dir string `json:"dir"`
-	// LogFile takes its output on macOS. systemd has the journal.
-	LogFile string `json:"logFile"`
 	// StopSeconds is how long it may take to stop before it is killed.
 	StopSeconds int `json:"stopSeconds"`
 }
@@ -47,13 +45,14 @@ func (s Service) check() error {
 	return nil
 }
 
-func (s Service) render(name string) ([]byte, error) {
+func (s Service) render(name, logFile string) ([]byte, error) {
 	if err := s.check(); err != nil {
 		return nil, err
 	}
 	quote := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`, "\r", `\r`, "\t", `\t`, "%", "%%")
 	parsed, err := template.New(name).Funcs(template.FuncMap{
 		"label":      func() string { return launchdLabel },
+		"logFile":    func() string { return logFile },
 		"unit":       func(word string) string { return `"` + quote.Replace(word) + `"` },
 		"specifiers": strings.NewReplacer("%", "%%").Replace,
 		"xml": func(text string) (string, error) {

@@ -20,7 +20,7 @@ func service(home string) deploy.Service {
 	return deploy.Service{
 		Command: []string{"/bin/sh", "hostagent", "run", "--reset-command=" + awkward},
 		Env:     map[string]string{"HTTPS_PROXY": awkward},
-		Dir:     home, LogFile: filepath.Join(home, "Library/Logs/agent.log"), StopSeconds: 180,
+		Dir:     home, StopSeconds: 180,
 	}
 }
 

@@ -43,28 +43,6 @@ func (b *boot) succeeded() bool {
 // warm reports whether the slot is a fresh device, booted or booting, that waits for a lease.
 func (s *slot) warm() bool { return s.boot != nil && s.Handle == "" && !s.Released }
 
-// Finding is what a host can create for one platform, or why it can create nothing.
-type Finding struct {
-	Platform string
-	Offers   []protocol.Device
-	Err      error
-}
-
-// Survey says what a host agent with this environment could create.
-func Survey(ctx context.Context, env []string) []Finding {
-	_, findings := newTools(env, "").survey(ctx)
-	return findings
-}
-
-func (t tools) survey(ctx context.Context) ([]sort, []Finding) {
-	simulators, iosErr := t.simulatorSorts(ctx)
-	emulators, androidErr := t.emulatorSorts()
-	return slices.Concat(simulators, emulators), []Finding{
-		{protocol.PlatformIOS, offersOf(simulators), iosErr},
-		{protocol.PlatformAndroid, offersOf(emulators), androidErr},
-	}
-}
-
 func offersOf(sorts []sort) []protocol.Device {
 	offers := make([]protocol.Device, len(sorts))
 	for i := range sorts {
@@ -76,12 +54,14 @@ func offersOf(sorts []sort) []protocol.Device {
 // scanSorts finds what can be created. It reports false if a platform that was
 // there has gone or none is, since simctl fails for a moment while Xcode is updated.
 func (m *Manager) scanSorts(ctx context.Context) (settled bool) {
-	sorts, findings := m.tools.survey(ctx)
+	simulators, iosErr := m.tools.simulatorSorts(ctx)
+	emulators, androidErr := m.tools.emulatorSorts()
+	sorts := slices.Concat(simulators, emulators)
 	sorts = sorts[:min(len(sorts), protocol.MaxHostDevices)]
 	var problem string
 	if len(sorts) == 0 {
 		problem = fmt.Sprintf("it can create no device. iOS: %v. Android: %v. To offer existing devices instead, pass --share.",
-			findings[0].Err, findings[1].Err)
+			iosErr, androidErr)
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -18,6 +18,8 @@ import (
 
 const iosRuntimePrefix = "com.apple.CoreSimulator.SimRuntime.iOS-"
 
+var errNoRuntime = errors.New("no iOS simulator runtime is installed; run 'xcodebuild -downloadPlatform iOS'")
+
 // simctlList is the output of "simctl list -j".
 type simctlList struct {
 	Runtimes []simulatorRuntime `json:"runtimes"`
@@ -62,7 +64,7 @@ func (t tools) simulatorSorts(ctx context.Context) ([]sort, error) {
 	}
 	sorts := sortsOfRuntimes(list.Runtimes)
 	if len(sorts) == 0 {
-		return nil, errors.New("no iOS simulator runtime is installed; run 'xcodebuild -downloadPlatform iOS'")
+		return nil, errNoRuntime
 	}
 	return sorts, nil
 }
