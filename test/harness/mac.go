@@ -95,7 +95,7 @@ func (m *Mac) DaemonEnv() []string { return append(slices.Clone(m.toolEnv), "HOM
 
 // Env is the whole environment of a program that runs on the Mac.
 func (m *Mac) Env() []string {
-	return append(m.DaemonEnv(), "TMPDIR="+m.Home, "GORACE=atexit_sleep_ms=0")
+	return append(m.DaemonEnv(), "TMPDIR="+m.Home, "AGENT_DEVICE_NO_UPDATE_NOTIFIER=1", "GORACE=atexit_sleep_ms=0")
 }
 
 // Daemon is a running agent-device daemon.

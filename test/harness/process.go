@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"cmp"
 	"fmt"
 	"os/exec"
 	"path/filepath"
@@ -201,7 +202,7 @@ func (p *Process) finish(t T) {
 	}
 	p.audit(t)
 	if t.Failed() {
-		t.Logf("--- output of %s (pid %d)\n%s", p.name, p.PID(), tail(p.Stdout()+p.Logs()))
+		t.Logf("--- output of %s (pid %d)\n%s", p.name, p.PID(), tail(cmp.Or(p.Logs(), p.Stdout())))
 	}
 }
 

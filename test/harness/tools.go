@@ -75,7 +75,8 @@ func Race() bool {
 // what is tested.
 func Env(t T, home string) []string {
 	t.Helper()
-	return append(nodeEnv(t), "HOME="+home, "TMPDIR="+home, "GORACE=atexit_sleep_ms=0")
+	return append(nodeEnv(t), "HOME="+home, "TMPDIR="+home,
+		"AGENT_DEVICE_NO_UPDATE_NOTIFIER=1", "GORACE=atexit_sleep_ms=0")
 }
 
 func nodeEnv(t T, firstOnPath ...string) []string {
@@ -84,7 +85,6 @@ func nodeEnv(t T, firstOnPath ...string) []string {
 	return []string{
 		"PATH=" + strings.Join(path, ":"),
 		"NODE_COMPILE_CACHE=" + filepath.Join(get(t, installed), "compiled"),
-		"AGENT_DEVICE_NO_UPDATE_NOTIFIER=1",
 	}
 }
 
