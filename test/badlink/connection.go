@@ -54,7 +54,7 @@ func (l *Link) carry(ctx context.Context, client net.Conn) {
 		_, _ = io.Copy(io.Discard, client) // until the client gives up
 		return
 	}
-	target, err := new(net.Dialer).DialContext(c.ctx, "tcp", l.target)
+	target, err := l.dialer.DialContext(c.ctx, "tcp", l.target)
 	if err != nil {
 		abort(client)
 		return

@@ -4,9 +4,11 @@ package badlink
 
 import (
 	"context"
+	"errors"
 	"net"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 )
 
@@ -31,10 +33,27 @@ type Shape struct {
 	Queue int
 }
 
+// socketOptions keeps a capped link's queue out of the kernel, where loopback's
+// large segments and buffers would let megabytes wait.
+func (s Shape) socketOptions(_, _ string, socket syscall.RawConn) error {
+	if s.BitsPerSecond == 0 {
+		return nil
+	}
+	const receiveBuffer = 32 << 10
+	var optionErr error
+	err := socket.Control(func(fd uintptr) {
+		optionErr = errors.Join(
+			syscall.SetsockoptInt(int(fd), syscall.IPPROTO_TCP, syscall.TCP_MAXSEG, minSegment),
+			syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_RCVBUF, receiveBuffer))
+	})
+	return errors.Join(err, optionErr)
+}
+
 // Link forwards connections to a target.
 type Link struct {
 	listener net.Listener
 	target   string
+	dialer   net.Dialer
 	stop     context.CancelFunc
 	running  sync.WaitGroup
 	accepted atomic.Int64
@@ -55,7 +74,9 @@ type Link struct {
 
 // Listen opens a link to target, a host:port, on a free loopback port.
 func Listen(target string, shape Shape) (*Link, error) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	config := net.ListenConfig{Control: shape.socketOptions}
+	config.SetMultipathTCP(false) // it takes no segment size
+	listener, err := config.Listen(context.Background(), "tcp", "127.0.0.1:0")
 	if err != nil {
 		return nil, err
 	}
@@ -66,7 +87,7 @@ func Listen(target string, shape Shape) (*Link, error) {
 func Serve(listener net.Listener, target string, shape Shape) *Link {
 	ctx, stop := context.WithCancel(context.Background())
 	l := &Link{
-		listener: listener, target: target, stop: stop, shape: shape,
+		listener: listener, target: target, stop: stop, shape: shape, dialer: net.Dialer{Control: shape.socketOptions},
 		connections: map[*connection]struct{}{}, flowing: make(chan struct{}),
 	}
 	close(l.flowing)
@@ -109,7 +130,8 @@ func (l *Link) Open() int {
 	return len(l.connections)
 }
 
-// SetShape applies to bytes that enter the link from now on.
+// SetShape applies to bytes that enter the link from now on. Under a cap that
+// [Listen] did not know of, the kernel's buffers add to the queue.
 func (l *Link) SetShape(shape Shape) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
