@@ -1,0 +1,254 @@
+package metro
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"io"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/coder/websocket"
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+	"github.com/tidwall/gjson"
+)
+
+const (
+	pingEvery = 5 * time.Second
+	// silenceLimit leaves Node time to encode a large bundle, during which it answers no ping.
+	silenceLimit = 20 * time.Second
+	// headSize of a message is read before it is decided whether to stream the rest.
+	headSize = 64 << 10
+	// maxMessage bounds a message that is read whole: a hot update of 16 MiB, in base64.
+	maxMessage = 22 << 20
+)
+
+// The types of [message].
+const (
+	typePing         = "ping"
+	typeRequest      = "http-request"
+	typeResponse     = "http-response"
+	typeError        = "http-error"
+	typeOpen         = "ws-open"
+	typeOpenResult   = "ws-open-result"
+	typeFrame        = "ws-frame"
+	typeClose        = "ws-close"
+	bodyMemberPrefix = `,"bodyBase64":"`
+)
+
+// message is everything that passes between the relay and a companion.
+type message struct {
+	Type      string `json:"type"`
+	Timestamp int64  `json:"timestamp,omitzero"`
+
+	RequestID string            `json:"requestId,omitzero"`
+	Method    string            `json:"method,omitzero"`
+	Path      string            `json:"path,omitzero"`
+	Status    int               `json:"status,omitzero"`
+	Headers   map[string]string `json:"headers,omitzero"`
+	Body      []byte            `json:"bodyBase64,omitempty"`
+	Message   string            `json:"message,omitzero"`
+
+	StreamID string `json:"streamId,omitzero"`
+	Success  bool   `json:"success,omitzero"`
+	Error    string `json:"error,omitzero"`
+	Data     []byte `json:"dataBase64,omitzero"`
+	Binary   bool   `json:"binary,omitzero"`
+	Code     int    `json:"code,omitzero"`
+	Reason   string `json:"reason,omitzero"`
+
+	// stream stands in for the Body of a large response. It reads from the websocket,
+	// so no further message arrives until its exchange has ended.
+	stream io.Reader
+}
+
+// exchange is one request or websocket of the device.
+type exchange struct {
+	id    string
+	inbox chan *message
+	done  chan struct{}
+}
+
+// companion is the websocket to the process that the CLI runs beside Metro.
+type companion struct {
+	socket *websocket.Conn
+	// ctx ends, with the reason, when the companion is lost.
+	ctx  context.Context
+	lose context.CancelCauseFunc
+	// Each of these has an element for every such exchange under way.
+	requestBodies, websockets chan struct{}
+
+	mu        sync.Mutex
+	exchanges map[string]*exchange
+	lastID    int
+}
+
+func newCompanion(ctx context.Context, socket *websocket.Conn) *companion {
+	c := &companion{
+		socket: socket, exchanges: map[string]*exchange{},
+		requestBodies: make(chan struct{}, maxRequestBodies), websockets: make(chan struct{}, maxWebsockets),
+	}
+	c.ctx, c.lose = context.WithCancelCause(ctx)
+	socket.SetReadLimit(-1) // readMessage bounds what it keeps
+	return c
+}
+
+// run passes the companion's messages to their exchanges, and returns why it is gone.
+func (c *companion) run() error {
+	var pinging sync.WaitGroup
+	defer pinging.Wait()
+	pinging.Go(c.ping)
+	silence := time.AfterFunc(silenceLimit, func() { c.lose(errors.New("the companion went silent")) })
+	defer silence.Stop()
+	buffered := bufio.NewReaderSize(nil, headSize)
+	for c.ctx.Err() == nil {
+		silence.Reset(silenceLimit)
+		_, next, err := c.socket.Reader(c.ctx)
+		if err == nil {
+			buffered.Reset(watchedReader{next, silence})
+			err = c.dispatch(buffered)
+		}
+		if err != nil {
+			c.lose(err)
+		}
+	}
+	return context.Cause(c.ctx)
+}
+
+func (c *companion) dispatch(text *bufio.Reader) error {
+	m, err := readMessage(text)
+	if err != nil {
+		return err
+	}
+	c.mu.Lock()
+	waiting := c.exchanges[m.RequestID+m.StreamID]
+	c.mu.Unlock()
+	if waiting != nil {
+		select {
+		case waiting.inbox <- m:
+			if m.stream != nil {
+				<-waiting.done
+			}
+		case <-waiting.done:
+		}
+	}
+	_, err = text.WriteTo(io.Discard)
+	return err
+}
+
+func (c *companion) ping() {
+	ticks := time.NewTicker(pingEvery)
+	defer ticks.Stop()
+	for {
+		select {
+		case now := <-ticks.C:
+			c.send(message{Type: typePing, Timestamp: now.UnixMilli()})
+		case <-c.ctx.Done():
+			return
+		}
+	}
+}
+
+// send reports a failure by losing the companion, which ends every exchange.
+func (c *companion) send(m message) {
+	text, err := json.Marshal(m, jsontext.AllowInvalidUTF8(true))
+	if err == nil {
+		err = c.socket.Write(c.ctx, websocket.MessageText, text)
+	}
+	if err != nil {
+		c.lose(err)
+	}
+}
+
+func (c *companion) begin() (e *exchange, end func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.lastID++
+	e = &exchange{id: strconv.Itoa(c.lastID), inbox: make(chan *message), done: make(chan struct{})}
+	c.exchanges[e.id] = e
+	return e, func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(c.exchanges, e.id)
+		close(e.done)
+	}
+}
+
+// watchedReader counts as silence only the time spent waiting for the companion,
+// and not the time that a device takes to read.
+type watchedReader struct {
+	io.Reader
+	silence *time.Timer
+}
+
+func (r watchedReader) Read(p []byte) (int, error) {
+	r.silence.Reset(silenceLimit)
+	defer r.silence.Stop()
+	return r.Reader.Read(p)
+}
+
+// readMessage reads one message. A companion puts a whole bundle into one, with
+// the body last, so a large response is handed on as a stream: it takes constant
+// memory, and is on its way to the device while it still arrives.
+func readMessage(text *bufio.Reader) (*message, error) {
+	head, err := text.Peek(headSize)
+	if errors.Is(err, io.EOF) {
+		return decodeMessage(head)
+	} else if err != nil {
+		return nil, err
+	}
+	if before, _, found := bytes.Cut(head, []byte(bodyMemberPrefix)); found {
+		if m, err := decodeMessage(append(bytes.Clone(before), '}')); err == nil && m.Type == typeResponse && m.RequestID != "" && m.Status != 0 {
+			_, _ = text.Discard(len(before) + len(bodyMemberPrefix)) // it has been peeked
+			m.stream = newBase64Stream(text)
+			return m, nil
+		}
+	}
+	ids := gjson.GetManyBytes(head, "requestId", "streamId")
+	whole, err := io.ReadAll(io.LimitReader(text, maxMessage+1))
+	if err != nil {
+		return nil, err
+	}
+	if len(whole) <= maxMessage {
+		return decodeMessage(whole)
+	}
+	return &message{Type: typeError, RequestID: ids[0].Str, StreamID: ids[1].Str, Message: "Metro's message is larger than the limit of 16 MiB"}, nil
+}
+
+func decodeMessage(text []byte) (*message, error) {
+	var m message
+	if err := json.Unmarshal(text, &m, jsontext.AllowInvalidUTF8(true)); err != nil {
+		return nil, fmt.Errorf("the companion sent a message that cannot be read: %w", err)
+	}
+	return &m, nil
+}
+
+// newBase64Stream decodes the rest of a JSON string.
+func newBase64Stream(text *bufio.Reader) io.Reader {
+	return base64.NewDecoder(base64.StdEncoding, &untilQuote{text: text})
+}
+
+type untilQuote struct {
+	text  *bufio.Reader
+	ended bool
+}
+
+func (u *untilQuote) Read(p []byte) (int, error) {
+	if u.ended {
+		return 0, io.EOF
+	}
+	n, err := u.text.Read(p)
+	if quote := bytes.IndexByte(p[:n], '"'); quote >= 0 {
+		u.ended = true
+		return quote, nil
+	}
+	if errors.Is(err, io.EOF) {
+		err = io.ErrUnexpectedEOF
+	}
+	return n, err
+}
