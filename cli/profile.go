@@ -7,6 +7,7 @@ import (
 	"flag"
 	"fmt"
 	"net/http"
+	"net/url"
 	"os"
 	"slices"
 	"strings"
@@ -109,7 +110,7 @@ func (p *remoteProfile) ask(ctx context.Context, target relayFlags) error {
 	if err != nil {
 		return err
 	}
-	identity, err := fetchJSON[protocol.Identity](ctx, api, http.MethodGet, "/identity", nil)
+	identity, err := fetchJSON[protocol.Identity](ctx, api, http.MethodGet, "/identity?tenant="+url.QueryEscape(p.Tenant), nil)
 	if err != nil {
 		return err
 	}

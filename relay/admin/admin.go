@@ -140,7 +140,8 @@ func (s *Service) ready(c *call) error {
 		return notReady("the relay is stopping")
 	default:
 	}
-	if s.broker.Ready() != nil {
+	// Live leases outlast a short outage of the database, so callers must still be sent here.
+	if s.broker.Serving() != nil {
 		return notReady("the relay's database does not answer")
 	}
 	return sayOK(c)

@@ -77,7 +77,7 @@ func (s *Service) listQueue(c *call) error {
 		return err
 	}
 	now := s.broker.Now()
-	wants := map[leasing.Selector]string{}
+	wants, waiting := map[leasing.Selector]string{}, map[string]*leasing.Lease{}
 	var waiters []protocol.Waiter
 	for _, lease := range s.broker.Leases() {
 		if lease.State != leasing.Waiting || !c.allows("tenant", lease.Tenant) {
@@ -87,6 +87,7 @@ func (s *Service) listQueue(c *call) error {
 			wants[lease.Selector] = lease.Selector.String()
 		}
 		if l.matches("", lease.Handle, lease.Tenant, lease.Run, wants[lease.Selector]) {
+			waiting[lease.Handle] = lease
 			waiters = append(waiters, protocol.Waiter{
 				ID: lease.Handle, Tenant: lease.Tenant, Run: lease.Run, Wants: wants[lease.Selector],
 				QueuedAt: lease.QueuedAt.UTC(), WaitedMs: max(now.Sub(lease.QueuedAt).Milliseconds(), 0),
@@ -94,8 +95,22 @@ func (s *Service) listQueue(c *call) error {
 		}
 	}
 	page := pageOf(l, waiters, func(w *protocol.Waiter) string { return arrivalKey(w.QueuedAt, w.ID) })
+	// An explanation may look at every host, and a long queue is mostly equal requests.
+	reasons := map[waitKind]string{}
 	for i, waiter := range page.Items {
-		page.Items[i].Why = s.broker.Explain(waiter.ID)
+		lease := waiting[waiter.ID]
+		kind := waitKind{lease.Tenant, lease.Detail, lease.Selector, lease.Exclusive}
+		if reasons[kind] == "" {
+			reasons[kind] = s.broker.Explain(waiter.ID)
+		}
+		page.Items[i].Why = reasons[kind]
 	}
 	return c.reply(page)
+}
+
+// waitKind is equal for requests that wait for the same reason.
+type waitKind struct {
+	tenant, earlierFailure string
+	selector               leasing.Selector
+	exclusive              bool
 }

@@ -42,6 +42,8 @@ paths:
     get:
       operationId: getIdentity
       summary: The role and tenant of the token; a tenant's token may ask too
+      parameters:
+        - {name: tenant, in: query, description: The tenant whose platforms an admin or viewer wants, schema: {type: string}}
       responses:
         "200": {$ref: "#/components/responses/Identity"}
         default: {$ref: "#/components/responses/Error"}

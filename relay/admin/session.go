@@ -71,7 +71,14 @@ func (s *Service) cookie(r *http.Request) *http.Cookie {
 
 func (s *Service) identity(c *call) error {
 	identity := protocol.Identity{Role: string(c.principal.Role), Tenant: c.principal.Tenant}
-	for _, device := range s.broker.Devices(identity.Tenant) {
+	tenant := identity.Tenant
+	if tenant == "" && !c.principal.AnyTenant {
+		tenant = c.query.Get("tenant")
+	}
+	if tenant == "" {
+		return c.reply(identity)
+	}
+	for _, device := range s.broker.Devices(tenant) {
 		if !slices.Contains(identity.Platforms, device.Platform) {
 			identity.Platforms = append(identity.Platforms, device.Platform)
 		}
