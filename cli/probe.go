@@ -10,6 +10,8 @@ import (
 	"net/http"
 	"strings"
 	"time"
+
+	"github.com/device-relay/device-relay/relay"
 )
 
 const probeTimeout = 4 * time.Second
@@ -20,7 +22,7 @@ func (a *app) probeCommand() *command {
 		name: "probe", summary: "Check that the relay on this machine is alive.",
 		details: "It exits with 0 or 1, as a container's health check must. It reads the same variables and config file as serve.",
 		setup: func(flags *flag.FlagSet) runFunc {
-			listen := flags.String("listen", "127.0.0.1:4310", "the `address` that the relay listens on")
+			listen := flags.String("listen", relay.DefaultListen, "the `address` that the relay listens on")
 			domain := flags.String("acme-domain", "", "the `name` that the relay gets its certificate for")
 			return func(ctx context.Context, _ []string) error {
 				name, _, _ := strings.Cut(*domain, ",")

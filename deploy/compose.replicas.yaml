@@ -12,8 +12,8 @@ x-relay: &relay
   depends_on:
     postgres:
       condition: service_healthy
-  # Running commands get time to finish.
-  stop_grace_period: 2m
+  # Longer than --shutdown-grace, in which running commands finish.
+  stop_grace_period: 1m
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]

@@ -18,8 +18,8 @@ services:
       DEVICE_RELAY_PUBLIC_URL: https://${RELAY_DOMAIN}
     volumes:
       - data:/data
-    # Running commands get time to finish.
-    stop_grace_period: 2m
+    # Longer than --shutdown-grace, in which running commands finish.
+    stop_grace_period: 1m
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]

@@ -25,8 +25,8 @@ spec:
       # A Service named device-relay would otherwise set DEVICE_RELAY_* variables.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # Running commands get time to finish.
-      terminationGracePeriodSeconds: 120
+      # Longer than --shutdown-grace, in which running commands finish.
+      terminationGracePeriodSeconds: 60
       securityContext:
         runAsNonRoot: true
         fsGroup: 65532
