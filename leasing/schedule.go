@@ -23,9 +23,14 @@ type contender struct {
 // the oldest such waiter goes first; between tenants, the one that holds the
 // fewest devices for its weight.
 func (p *Pool) Schedule(now time.Time) {
-	if p.scheduledAt == p.stamp {
-		return
+	// A grant can lift a claim, which opens its host to others.
+	for p.scheduledAt != p.stamp {
+		p.scheduledAt = p.stamp
+		p.round(now)
 	}
+}
+
+func (p *Pool) round(now time.Time) {
 	p.dropUselessClaims()
 	contenders := p.contenders(now)
 	slices.SortFunc(contenders, turnOrder)
@@ -40,7 +45,6 @@ func (p *Pool) Schedule(now time.Time) {
 			contenders = slices.Insert(contenders, at, first)
 		}
 	}
-	p.scheduledAt = p.stamp
 }
 
 func turnOrder(a, b *contender) int {
