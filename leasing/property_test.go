@@ -56,6 +56,7 @@ func newSimulation(t *testing.T, seed uint64) *simulation {
 			Devices: []leasing.Device{emulator("e1"), simulators("iPhone 16", "18.2"), emulator(fmt.Sprint("only", i)), phone("P")}[:1+(i+3)%4],
 		}))
 	}
+	s.commit()
 	return s
 }
 

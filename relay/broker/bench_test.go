@@ -1,0 +1,71 @@
+package broker_test
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/device-relay/device-relay/leasing"
+	"github.com/device-relay/device-relay/protocol"
+	"github.com/device-relay/device-relay/relay/store"
+	"github.com/device-relay/device-relay/relay/store/storetest"
+)
+
+// BenchmarkAllocate times grants on SQLite, with their commits, in a pool that has
+// ten waiters for each host. Every host has a phone that is taken and an emulator
+// that is free. The waiters, of 100 tenants, each want one particular phone.
+func BenchmarkAllocate(b *testing.B) {
+	for _, hosts := range []int{1_000, 10_000} {
+		b.Run(fmt.Sprintf("hosts=%d", hosts), func(b *testing.B) {
+			r := crowdedPool(b, hosts)
+			var took []time.Duration
+			for b.Loop() {
+				started := time.Now()
+				lease := r.allocate(0)
+				took = append(took, time.Since(started))
+				_, err := r.End(r.ctx, lease.Handle, leasing.CauseReleased, "test")
+				succeed(b, err)
+			}
+			slices.Sort(took)
+			b.ReportMetric(took[len(took)/2].Seconds()*1000, "p50-ms")
+			b.ReportMetric(took[len(took)*99/100].Seconds()*1000, "p99-ms")
+		})
+	}
+}
+
+func crowdedPool(b *testing.B, hosts int) *replica {
+	b.Helper()
+	r := start(b, storetest.Open(b, store.Config{DataDir: b.TempDir()}), func(l *leasing.Limits) { l.MaxWaiters = 11 * hosts })
+	phone := func(i int) string { return fmt.Sprint("phone-", i%hosts) }
+	var callers sync.WaitGroup
+	for i := range hosts {
+		callers.Go(func() {
+			r.addHost(fmt.Sprint("mac-", i), append(emulators("e1"),
+				protocol.Device{ID: phone(i), Platform: protocol.PlatformAndroid, Target: "mobile", Kind: protocol.KindPhysical}))
+		})
+	}
+	callers.Wait()
+	r.awaitHosts(hosts)
+
+	ctx, leave := context.WithCancel(r.ctx)
+	b.Cleanup(func() {
+		r.stop()
+		leave()
+		callers.Wait()
+	})
+	for i := range 11 * hosts {
+		callers.Go(func() {
+			wanted := request(fmt.Sprint("tenant-", (i+i/hosts*7)%100), 0)
+			wanted.Selector.ID = phone(i)
+			_, _, _ = r.Allocate(ctx, wanted, time.Hour)
+		})
+	}
+	for settled := false; !settled; time.Sleep(time.Second) {
+		leases := r.Leases()
+		settled = len(leases) == 11*hosts && !slices.ContainsFunc(leases, func(l *leasing.Lease) bool { return l.State == leasing.Reserving })
+	}
+	return r
+}
