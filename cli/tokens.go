@@ -3,18 +3,21 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"flag"
 	"net/http"
+	"os"
 	"time"
 
 	"github.com/device-relay/device-relay/protocol"
 	"github.com/device-relay/device-relay/relay"
 	"github.com/device-relay/device-relay/relay/admin"
 	"github.com/device-relay/device-relay/relay/auth"
+	"github.com/device-relay/device-relay/relay/store"
 )
 
 func (a *app) tokensCommand() *command {
-	const offline = "Without --relay this works on the pool's database, whether or not a relay is running."
+	const offline = "Given --data-dir or --database-url, this works whether or not a relay is running."
 	return &command{name: "tokens", summary: "Create, list and revoke tokens.", subcommands: []*command{
 		{
 			name: "create", summary: "Create a token, and print it alone on stdout.", details: offline,
@@ -30,7 +33,7 @@ func (a *app) tokensCommand() *command {
 			examples: []string{"device-relay tokens list --json"},
 			setup: func(flags *flag.FlagSet) runFunc {
 				asJSON := jsonFlag(flags)
-				return withTokens(flags, func(ctx context.Context, tokens tokenKeeper, _ []string) error {
+				return a.withTokens(flags, false, func(ctx context.Context, tokens tokenKeeper, _ string, _ []string) error {
 					list, err := tokens.List(ctx)
 					if err != nil {
 						return err
@@ -41,9 +44,9 @@ func (a *app) tokensCommand() *command {
 		},
 		{
 			name: "revoke", operands: []string{"ID"}, summary: "Revoke a token, and end its requests and leases.", details: offline,
-			examples: []string{"device-relay tokens revoke 9d41c07a52be"},
+			examples: []string{"device-relay tokens revoke 9d41c07a52be36f1"},
 			setup: func(flags *flag.FlagSet) runFunc {
-				return withTokens(flags, func(ctx context.Context, tokens tokenKeeper, operands []string) error {
+				return a.withTokens(flags, false, func(ctx context.Context, tokens tokenKeeper, _ string, operands []string) error {
 					if len(operands[0]) > longestTokenID {
 						return usageErrorf("that is a token rather than its id; 'device-relay tokens list' shows the ids")
 					}
@@ -82,28 +85,46 @@ func (r remoteTokens) Revoke(ctx context.Context, id string) error {
 	return err
 }
 
-func withTokens(flags *flag.FlagSet, run func(context.Context, tokenKeeper, []string) error) runFunc {
+// tokenFunc is the work of a command on tokens. relayURL is empty if no relay was asked.
+type tokenFunc func(ctx context.Context, tokens tokenKeeper, relayURL string, operands []string) error
+
+// withTokens finds the pool's tokens. Only a command that mayStartPool creates a database.
+func (a *app) withTokens(flags *flag.FlagSet, mayStartPool bool, run tokenFunc) runFunc {
 	target := newRelayFlags(flags)
 	return func(ctx context.Context, operands []string) error {
-		if token, err := target.remoteToken(); err != nil {
-			return err
-		} else if token != "" {
-			api, err := target.connect()
-			if err != nil {
-				return err
-			}
-			return run(ctx, remoteTokens{api}, operands)
+		api, unreachable := target.connect()
+		if _, err := target.remoteToken(); err != nil || (*target.url != "" && unreachable != nil) {
+			return unreachable
+		}
+		if *target.url != "" {
+			return run(ctx, remoteTokens{api}, api.url, operands)
 		}
 		databaseURL, err := target.databaseURL()
 		if err != nil {
 			return err
+		}
+		if databaseURL == "" {
+			// A running relay knows best where its tokens are: that may be PostgreSQL.
+			var status protocol.PoolStatus
+			if unreachable == nil {
+				status, unreachable = fetchJSON[protocol.PoolStatus](ctx, api, http.MethodGet, "/status", nil)
+			}
+			if unreachable == nil {
+				return run(ctx, remoteTokens{api}, status.URL, operands)
+			}
+			if _, err := os.Stat(store.SQLitePath(*target.dataDir)); errors.Is(err, os.ErrNotExist) {
+				if !mayStartPool || api != nil {
+					return unreachable
+				}
+				a.note("Starting a new pool in %s. If you have one elsewhere, pass --data-dir or --database-url.", *target.dataDir)
+			}
 		}
 		authority, closeStore, err := relay.OpenAuthority(ctx, *target.dataDir, databaseURL)
 		if err != nil {
 			return err
 		}
 		defer closeStore()
-		return run(ctx, admin.Tokens{Auth: authority, Actor: "local"}, operands)
+		return run(ctx, admin.Tokens{Auth: authority, Actor: "local"}, "", operands)
 	}
 }
 
@@ -115,7 +136,7 @@ func (a *app) createTokenSetup(flags *flag.FlagSet) runFunc {
 	flags.StringVar(&request.Note, "note", "", "a `text` that says what the token is for")
 	ttl := flags.Duration("ttl", 0, "how long the token lasts, a `duration` (default 90 days; an hour for --role host)")
 	asJSON := jsonFlag(flags)
-	create := withTokens(flags, func(ctx context.Context, tokens tokenKeeper, _ []string) error {
+	create := a.withTokens(flags, true, func(ctx context.Context, tokens tokenKeeper, relayURL string, _ []string) error {
 		token, err := tokens.Create(ctx, request)
 		if err != nil {
 			return err
@@ -127,7 +148,7 @@ func (a *app) createTokenSetup(flags *flag.FlagSet) runFunc {
 			return err
 		}
 		a.note("Token %s lasts until %s and is not shown again.", token.ID, token.ExpiresAt.Local().Format(timeLayout))
-		a.note("%s", tokenUse(token, cmp.Or(flags.Lookup("relay").Value.String(), "URL")))
+		a.note("%s", tokenUse(token, cmp.Or(relayURL, "URL")))
 		return nil
 	})
 	return func(ctx context.Context, operands []string) error {

@@ -1,8 +1,8 @@
 // What an admin can do. The page learns of each result from the stream of changes.
 
-import { explain, relayURL, send } from './api.js';
+import { explain, send } from './api.js';
 import { h } from './dom.js';
-import { button, counted, snippet, toast } from './parts.js';
+import { button, counted, relayURL, snippet, toast } from './parts.js';
 
 function openDialog(title, ...content) {
   const dialog = h('dialog', { 'aria-labelledby': 'dialog-title' }, h('h2', { id: 'dialog-title' }, title), content);

@@ -1,11 +1,11 @@
 // Calls the admin API. URLs are relative, so the page works under any base path.
 
-export const relayURL = new URL('.', location.href).href.replace(/\/$/, '');
-
-export function apiURL(path, query = {}) {
+export function withQuery(path, query = {}) {
   const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
-  return `api/v1${path}${search.size ? `?${search}` : ''}`;
+  return search.size ? `${path}?${search}` : path;
 }
+
+export const apiURL = (path, query) => withQuery(`api/v1${path}`, query);
 
 // A failure is an Error with the relay's hint, and its status if it answered.
 export async function send(method, path, body, query) {

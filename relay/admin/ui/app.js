@@ -4,7 +4,7 @@ import { apiURL, explain, get, send } from './api.js';
 import { h, icon, update } from './dom.js';
 import { listings } from './listings.js';
 import { overview } from './overview.js';
-import { button, empty, href, number, sentence, setClock, snippet, toast } from './parts.js';
+import { button, empty, href, number, sentence, setRelay, snippet, toast } from './parts.js';
 import { usage } from './usage.js';
 
 const { hosts, devices, leases, queue, tenants, events, tokens } = listings;
@@ -35,6 +35,7 @@ function signInForm() {
   };
   return h('main.gate', { 'data-key': 'gate' }, h('form.card', { onsubmit },
     brand(), h('h1', 'Sign in'),
+    h('input', { hidden: true, autocomplete: 'username', value: location.host }), // for password managers
     h('label.field', h('span', 'Admin or viewer token'), h('input', { name: 'token', type: 'password', required: true, autofocus: true, autocomplete: 'current-password' })),
     h('p.problem', { role: 'alert' }, problem), h('button.primary', 'Sign in'),
     h('p.detail', "No token yet? On the relay's machine, run:"), snippet('device-relay tokens create --role admin')));
@@ -84,6 +85,8 @@ function navigate() {
   const query = Object.fromEntries(new URLSearchParams(parameters));
   document.title = `${pages[name].title} · device-relay`;
   show({ name, query, cursors: [] });
+  const tab = document.querySelector('.pages [aria-current]');
+  tab.parentNode.scrollLeft = tab.offsetLeft - innerWidth / 2; // on a phone
   const box = document.querySelector('input[type=search]');
   if (box && box.value !== (query.q ?? '')) box.value = query.q ?? '';
 }
@@ -121,7 +124,7 @@ async function refresh() {
   if (asked !== view) return refresh();
   const failure = pool.reason ?? page.reason;
   if (failure?.status === 401) return leave(explain(failure));
-  if (pool.value) setClock((status = pool.value).now);
+  if (pool.value) setRelay(status = pool.value);
   if (page.value && status) view.data = page.value;
   [view.loaded, problem] = [true, failure ? explain(failure) : ''];
   if (!failure) listen();

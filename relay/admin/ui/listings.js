@@ -4,7 +4,7 @@ import * as actions from './actions.js';
 import { get } from './api.js';
 import { h, icon } from './dom.js';
 import {
-  ago, badge, button, chips, choices, counted, deviceMeter, empty, href, none, number, sentence, since, span, stacked, table, until,
+  ago, badge, button, chips, choices, counted, deviceMeter, empty, href, none, number, sentence, since, span, stacked, stateName, table, until,
 } from './parts.js';
 
 const pageSize = 50;
@@ -34,7 +34,7 @@ const hosts = {
     },
     { name: 'Round trip', kind: 'figure', cell: (host) => (host.rttMs ? `${number(host.rttMs, host.rttMs < 10 ? 1 : 0)} ms` : none()) },
     {
-      name: 'Versions',
+      name: 'Versions', kind: 'brief',
       cell: (host) => (host.version ? stacked(`agent-device ${host.agentDeviceVersion || '?'}`, `${host.version} · ${host.os}/${host.arch}`) : none()),
     },
   ],
@@ -134,6 +134,7 @@ export const eventDetail = (e) => [
 const events = {
   title: 'History', about: 'Every grant, end, refusal, host change and admin action.',
   empty: ['Nothing has happened yet'], stateParameter: 'kind', states: ['lease', 'host', 'request', 'token', 'tenant'],
+  stateNames: { lease: 'Leases', host: 'Hosts', request: 'Refusals', token: 'Tokens', tenant: 'Tenants' },
   columns: [
     { name: 'Event', kind: 'lead', cell: (e) => stacked(eventTitle(e)) },
     { name: 'About', kind: 'wide', cell: (e) => (eventSubject(e) ? stacked(eventSubject(e), eventDetail(e)) : eventDetail(e)) },
@@ -157,7 +158,7 @@ function toolbar(name, spec, { query, status, search }) {
     })),
     ['host', 'tenant', 'lease'].filter((filter) => query[filter]).map((filter) => h('a.filter',
       { href: href(name, { ...query, [filter]: '' }), 'aria-label': `Drop the filter ${filter} ${query[filter]}` }, `${sentence(filter)} ${query[filter]} ×`)),
-    spec.states && choices('Filter', [['', 'All'], ...spec.states.map((state) => [state, sentence(state.replace('-', ' ')), counts[state]])],
+    spec.states && choices('Filter', [['', 'All'], ...spec.states.map((state) => [state, spec.stateNames?.[state] ?? stateName(state), counts[state]])],
       query[parameter] ?? '', (value) => href(name, { ...query, [parameter]: value })));
 }
 

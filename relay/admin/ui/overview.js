@@ -18,7 +18,7 @@ const tile = (title, page, figure, of, bar, note) => h('a.tile', { href: href(pa
 
 function tiles(status, waiters) {
   const { hosts, devices, leases: held, waiting } = status;
-  const words = (counts, states) => states.filter((state) => counts[state]).map((state) => `${number(counts[state])} ${state}`).join(' · ');
+  const words = (counts, states) => states.filter((state) => counts[state]).map((state) => `${number(counts[state])}\u00a0${state}`).join(' · ');
   return h('div.tiles', { 'data-key': 'tiles' },
     tile('Hosts', 'hosts', hosts.ready, `of ${number(hostCount(status))} ready`,
       meter([[hosts.ready, 'good'], [hosts.draining, 'warn'], [hosts.unhealthy + hosts.offline, 'bad']]),
@@ -32,16 +32,19 @@ function tiles(status, waiters) {
 }
 
 function setup(hasHost, hasTenant, isAdmin) {
-  const step = (done, title, text, command, kind, label) => h(`li.${done ? 'done' : 'open'}`,
+  const step = (done, title, [kind, flags, label], where, commands) => h(`li.${done ? 'done' : 'open'}`,
     h('h3', done && icon('done'), title),
-    !done && [h('p', text), snippet(command), isAdmin && button(label, () => createToken(kind), { class: 'primary' })]);
+    !done && [
+      h('p', "Make a token on the relay's machine:"), snippet(`device-relay tokens create ${flags}`),
+      h('p', where), snippet(commands), isAdmin && button(label, () => createToken(kind), { class: 'primary' }),
+    ]);
   return h('section.card.setup', { 'data-key': 'setup' },
     h('header', h('div', h('h2', 'Set up your pool'), h('p', 'Two steps, and an agent can drive its first device. This page follows along.'))),
     h('ol',
-      step(hasHost, 'Add the first Mac', "Make a join token on the relay's machine, then start the host agent on the Mac. It dials out, so it needs no open port.",
-        `device-relay tokens create --role host\n\n${joinCommand('TOKEN')}`, 'host', 'Create a join token'),
-      step(hasTenant, 'Add the first tenant', "Make a token for a team, then set two variables in its agent's sandbox.",
-        `device-relay tokens create --tenant acme\n\n${sandboxCommands('TOKEN')}\nagent-device open com.example.app`, 'tenant', "Create a tenant's token")));
+      step(hasHost, 'Add the first Mac', ['host', '--role host', 'Create a join token here'],
+        'Then, on the Mac. It dials out, so it needs no open port:', joinCommand('TOKEN')),
+      step(hasTenant, 'Add the first tenant', ['tenant', '--tenant acme', "Create a tenant's token here"],
+        "Then, in the agent's sandbox:", `${sandboxCommands('TOKEN')}\nagent-device open com.example.app`)));
 }
 
 const more = (page, total) => h('a.more', { href: href(page) }, total ? `View all ${number(total)}` : 'View all');
@@ -51,9 +54,9 @@ const attention = (status) => card('Needs attention', more('hosts'), feed(status
   h('div', stacked(h('a', { href: href('hosts', { q: host.name }) }, host.name), hostReason(host))), badge(host.state),
 ]), status.troubled > status.attention.length && h('footer.pager', `and ${number(status.troubled - status.attention.length)} more`));
 
-const waiting = (page) => card('Waiting', more('queue', page.total), page.items.length ? feed(page.items, (w) => [
+const waiting = (page) => card('Waiting', more('queue', page.total), feed(page.items, (w) => [
   h('div', stacked([w.tenant, h('span.aside', ` · ${w.run}`)], `${sentence(w.wants)}: ${w.why}`)), since(w.queuedAt),
-]) : empty('Nobody is waiting'));
+]));
 
 const recent = (page) => card('Recent events', more('events'), feed(page.items, (e) => [
   h('div', stacked(eventTitle(e), [eventSubject(e), eventDetail(e)].filter(Boolean).join(' · '))), ago(e.at),
@@ -81,11 +84,11 @@ export const overview = {
       (!hasHost || (tenants && !view.hasTenant)) && setup(hasHost, view.hasTenant, isAdmin),
       hasHost && [
         tiles(status, queue.items),
-        status.troubled > 0 && attention(status),
+        h('div.pair', { 'data-key': 'troubles' }, status.troubled > 0 && attention(status), queue.items.length > 0 && waiting(queue)),
         activity && charts(activity.items, stepOf(view)),
         card('Leases', more('leases', held.total), held.items.length ? listingTable(leases, held.items, isAdmin) : empty(...leases.empty)),
       ],
-      h('div.pair', { 'data-key': 'feeds' }, hasHost && waiting(queue), events && recent(events)),
+      events?.items.length > 0 && recent(events),
     ];
   },
 };

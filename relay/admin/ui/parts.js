@@ -1,11 +1,19 @@
 // Small pieces that several pages share.
 
+import { withQuery } from './api.js';
 import { h, icon } from './dom.js';
 
 // The relay's clock is the one that leases expire by, and the browser's may differ.
 let skew = 0;
-export const setClock = (time) => { skew = Date.parse(time) - Date.now(); };
-export const now = () => Date.now() + skew;
+// relayURL goes into commands for other machines. Without TLS the relay may know only its loopback address.
+export let relayURL = new URL('.', location.href).href.replace(/\/$/, '');
+
+export function setRelay(status) {
+  skew = Date.parse(status.now) - Date.now();
+  if (location.protocol === 'http:' && status.url.startsWith('https:')) relayURL = status.url;
+}
+
+const now = () => Date.now() + skew;
 
 export const number = (n, digits = 0) => n.toLocaleString('en', { maximumFractionDigits: digits });
 export const counted = (n, noun) => `${number(n)} ${noun}${n === 1 ? '' : 's'}`;
@@ -30,17 +38,15 @@ export function ago(time) {
   return moment(time, ms < 5000 ? 'just now' : `${span(ms).split(' ')[0]} ago`);
 }
 
-export function href(page, query = {}) {
-  const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
-  return `#/${page}${search.size ? `?${search}` : ''}`;
-}
+export const href = (page, query) => withQuery(`#/${page}`, query);
 
 const tones = {
   ready: 'good', active: 'good', free: 'good', leased: 'busy', reserving: 'busy',
   draining: 'warn', cleaning: 'warn', unhealthy: 'bad', unavailable: 'bad', offline: 'bad',
 };
 
-export const badge = (state) => h(`span.badge.${tones[state] ?? 'plain'}`, sentence(state.replace('-', ' ')));
+export const stateName = (state) => sentence(state.replace('-', ' '));
+export const badge = (state) => h(`span.badge.${tones[state] ?? 'plain'}`, stateName(state));
 export const chips = (labels) => Object.entries(labels).sort().map(([key, value]) => h('span.chip', `${key}=${value}`));
 export const stacked = (main, detail) => [h('div.main', main), detail && h('div.detail', detail)];
 export const none = () => h('span.none', '–');
