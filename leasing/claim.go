@@ -71,7 +71,7 @@ func (p *Pool) indexClaim(tenant *tenantEntry, old, lease *Lease) {
 		// Records that are loaded together come in any order, so another claim may stand already.
 		if host := p.hosts[old.ClaimedHost]; host.claim == old {
 			host.claim = nil
-			p.refresh(host)
+			p.refresh(host, true)
 		}
 	}
 	keepIf(tenant.claims, lease, lease.ClaimedHost != "")

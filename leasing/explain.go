@@ -62,7 +62,7 @@ func (p *Pool) explainWait(lease *Lease) string {
 
 func (p *Pool) nearestObstacle(l *line) obstacle {
 	nearest := noSuchDevice
-	for host := range p.changedHostsFor(l) {
+	for host := range p.hostsToTry(l) {
 		if !l.mayUse(host.Host) || !slices.ContainsFunc(host.free, l.matcher.Matches) {
 			continue
 		}

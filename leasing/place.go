@@ -14,8 +14,8 @@ type hostEntry struct {
 	ranked, free []*Device
 	leases       map[string]*Lease
 	// claim is the waiter for which the host is being emptied.
-	claim     *Lease
-	changedAt int64
+	claim   *Lease
+	freedAt int64
 	// element is its place in Pool.open.
 	element *list.Element
 }
@@ -39,7 +39,7 @@ func (p *Pool) indexHost(host *Host) {
 		}
 	}
 	slices.SortStableFunc(entry.ranked, func(a, b *Device) int { return cmp.Compare(host.rank(a), host.rank(b)) })
-	p.refresh(entry)
+	p.refresh(entry, true)
 }
 
 // rank orders the devices that match a request equally; the lowest is taken.
@@ -65,36 +65,37 @@ func oneIf(condition bool) int {
 	return 0
 }
 
-// refresh works out what is free on a host that has changed.
-func (p *Pool) refresh(host *hostEntry) {
-	if host == nil {
-		return
-	}
-	p.stamp++
-	host.changedAt = p.stamp
-	if host.element != nil {
+// refresh works out what is free on a host that has changed. If the change may
+// have freed something, the waiters are held against the host again.
+func (p *Pool) refresh(host *hostEntry, freed bool) {
+	host.findFree()
+	if host.element != nil && (freed || len(host.free) == 0) {
 		p.open.Remove(host.element)
 		host.element = nil
 	}
-	host.free = host.free[:0]
-	if state, _ := host.Status(); state != HostReady {
+	p.stamp++
+	if host.element == nil && len(host.free) > 0 {
+		host.element, host.freedAt, p.freedAt = p.open.PushFront(host), p.stamp, p.stamp
+	}
+}
+
+func (h *hostEntry) findFree() {
+	h.free = h.free[:0]
+	if state, _ := h.Status(); state != HostReady {
 		return
 	}
-	virtual, taken := 0, make([]string, 0, len(host.leases))
-	for _, lease := range host.leases {
+	virtual, taken := 0, make([]string, 0, len(h.leases))
+	for _, lease := range h.leases {
 		virtual += oneIf(lease.Offer.Virtual())
 		if !lease.Offer.OnDemand {
 			taken = append(taken, lease.Offer.ID)
 		}
 	}
-	full := host.Capacity > 0 && virtual >= host.Capacity
-	for _, d := range host.ranked {
-		if (!full || !d.Virtual()) && host.DeviceProblem(d) == "" && !slices.Contains(taken, d.ID) {
-			host.free = append(host.free, d)
+	full := h.Capacity > 0 && virtual >= h.Capacity
+	for _, d := range h.ranked {
+		if (!full || !d.Virtual()) && h.DeviceProblem(d) == "" && !slices.Contains(taken, d.ID) {
+			h.free = append(h.free, d)
 		}
-	}
-	if len(host.free) > 0 {
-		host.element = p.open.PushFront(host)
 	}
 }
 
@@ -153,7 +154,7 @@ type placement struct {
 // place finds the best device for the first waiter of a line.
 func (p *Pool) place(l *line) (best placement, found bool) {
 	capped := p.capped()
-	for host := range p.changedHostsFor(l) {
+	for host := range p.hostsToTry(l) {
 		device, _ := l.fit(host, capped)
 		if device == nil {
 			continue
@@ -177,13 +178,13 @@ func (h *hostEntry) load() int {
 	return 1000 * len(h.leases) / max(1, cmp.Or(h.Capacity, len(h.Devices)))
 }
 
-// changedHostsFor yields the open hosts that have not yet been found useless for the line.
-func (p *Pool) changedHostsFor(l *line) func(yield func(*hostEntry) bool) {
+// hostsToTry yields the open hosts that have not yet been found useless for the line.
+func (p *Pool) hostsToTry(l *line) func(yield func(*hostEntry) bool) {
 	return func(yield func(*hostEntry) bool) {
 		since := l.blockedAt[oneIf(p.capped())]
 		for element := p.open.Front(); element != nil; element = element.Next() {
 			host, _ := element.Value.(*hostEntry)
-			if host.changedAt <= since || !yield(host) {
+			if host.freedAt <= since || !yield(host) {
 				return
 			}
 		}

@@ -30,10 +30,11 @@ type Pool struct {
 	waiting    int
 	virtual    int // live leases of simulators and emulators
 
-	// open holds the hosts that could take a lease, most lately changed first.
+	// open holds the hosts that could take a lease, most lately freed first.
 	open list.List
-	// stamp counts the changes that could let a waiter through.
-	stamp, scheduledAt int64
+	// stamp counts the changes that could let a waiter through. freedAt is the stamp
+	// of the last one that could do so for any tenant.
+	stamp, freedAt, scheduledAt int64
 
 	changedHosts   map[string]*Host
 	changedTenants map[string]*Tenant
@@ -128,6 +129,7 @@ func (p *Pool) indexLease(lease *Lease) {
 	if lease.Installed && lease.Seq >= tenant.lastBuildSeq {
 		tenant.lastBuildHost, tenant.lastBuildSeq = lease.HostID, lease.Seq
 	}
+	wasCapped := p.capped()
 	if old == nil {
 		tenant.records++
 	} else {
@@ -141,9 +143,16 @@ func (p *Pool) indexLease(lease *Lease) {
 		keepIf(host.leases, lease, lease.OnHost())
 	}
 	// Renewals are most of all changes, and give the scheduler nothing to do.
-	if old == nil || old.State != lease.State || old.Exclusive != lease.Exclusive {
-		p.stamp++
-		p.refresh(host)
+	if old != nil && old.State == lease.State {
+		return
+	}
+	p.stamp++
+	tenant.surveyedAt = 0
+	if wasCapped && !p.capped() {
+		p.freedAt = p.stamp
+	}
+	if host != nil {
+		p.refresh(host, lease.State == Ended)
 	}
 }
 

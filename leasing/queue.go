@@ -19,7 +19,7 @@ type line struct {
 	tenant  *tenantEntry
 	matcher *Matcher
 	waiters []*Lease
-	// blockedAt is a stamp: no host that has not changed since can serve the line.
+	// blockedAt is a stamp: only a host that was freed since can serve the line.
 	// The second one holds while the pool is at its cap of virtual devices.
 	blockedAt [2]int64
 	// passedOver counts the rounds since the line last moved in which a device

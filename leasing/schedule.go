@@ -70,9 +70,10 @@ func (p *Pool) contenders(now time.Time) []*contender {
 	var crowded []crowdedLine
 	totalWeight := 0
 	for _, tenant := range p.tenants {
-		if tenant.waiting == 0 || tenant.atQuota() {
+		if tenant.waiting == 0 || tenant.atQuota() || tenant.surveyedAt >= p.freedAt {
 			continue
 		}
+		tenant.surveyedAt = p.stamp
 		var lines []*line
 		for _, l := range tenant.lines {
 			if fits, crowdedOn := p.survey(l); fits {
@@ -98,7 +99,7 @@ func (p *Pool) contenders(now time.Time) []*contender {
 // that could if other tenants left.
 func (p *Pool) survey(l *line) (fits bool, crowdedOn []*hostEntry) {
 	capped := p.capped()
-	for host := range p.changedHostsFor(l) {
+	for host := range p.hostsToTry(l) {
 		device, crowded := l.fit(host, capped)
 		if device != nil {
 			return true, nil

@@ -30,6 +30,8 @@ type tenantEntry struct {
 	claims        map[string]*Lease
 	lastBuildHost string
 	lastBuildSeq  int64
+	// surveyedAt is the stamp at which its lines were last looked at.
+	surveyedAt int64
 }
 
 func newTenantEntry(name string) *tenantEntry {
@@ -56,7 +58,7 @@ func (p *Pool) peekTenant(name string) *tenantEntry {
 
 func (p *Pool) indexTenant(tenant *Tenant) {
 	entry := p.tenantEntry(tenant.Name)
-	entry.Tenant, entry.configured = tenant, true
+	entry.Tenant, entry.configured, entry.surveyedAt = tenant, true, 0
 	for _, line := range entry.lines {
 		line.blockedAt = [2]int64{}
 	}

@@ -15,8 +15,9 @@ import (
 )
 
 // BenchmarkAllocate times grants on SQLite, with their commits, in a pool that has
-// ten waiters for each host. Every host has a phone that is taken and an emulator
-// that is free. The waiters, of 100 tenants, each want one particular phone.
+// ten waiters for each host. Every host has a phone, of one of 100 models, that
+// is taken; every tenth also has a free emulator. No two waiters are alike: each
+// tenant waits once for each model.
 func BenchmarkAllocate(b *testing.B) {
 	for _, hosts := range []int{1_000, 10_000} {
 		b.Run(fmt.Sprintf("hosts=%d", hosts), func(b *testing.B) {
@@ -39,12 +40,16 @@ func BenchmarkAllocate(b *testing.B) {
 func crowdedPool(b *testing.B, hosts int) *replica {
 	b.Helper()
 	r := start(b, storetest.Open(b, store.Config{DataDir: b.TempDir()}), func(l *leasing.Limits) { l.MaxWaiters = 11 * hosts })
-	phone := func(i int) string { return fmt.Sprint("phone-", i%hosts) }
+	const models = 100
+	model := func(i int) string { return fmt.Sprint("Phone ", i%models) }
 	var callers sync.WaitGroup
 	for i := range hosts {
 		callers.Go(func() {
-			r.addHost(fmt.Sprint("mac-", i), append(emulators("e1"),
-				protocol.Device{ID: phone(i), Platform: protocol.PlatformAndroid, Target: "mobile", Kind: protocol.KindPhysical}))
+			devices := []protocol.Device{{ID: "phone", Name: model(i), Platform: protocol.PlatformAndroid, Target: "mobile", Kind: protocol.KindPhysical}}
+			if i%10 == 0 {
+				devices = append(devices, emulators("e1")...)
+			}
+			r.addHost(fmt.Sprint("mac-", i), devices)
 		})
 	}
 	callers.Wait()
@@ -58,8 +63,8 @@ func crowdedPool(b *testing.B, hosts int) *replica {
 	})
 	for i := range 11 * hosts {
 		callers.Go(func() {
-			wanted := request(fmt.Sprint("tenant-", (i+i/hosts*7)%100), 0)
-			wanted.Selector.ID = phone(i)
+			wanted := request(fmt.Sprint("tenant-", i/models), 0)
+			wanted.Selector.Name = model(i)
 			_, _, _ = r.Allocate(ctx, wanted, time.Hour)
 		})
 	}
