@@ -147,6 +147,8 @@ func (m *Manager) acquireCreated(ctx context.Context, handle, offerID string) (L
 }
 
 func (m *Manager) checkWarm(ctx context.Context, r record, b *boot) error {
+	ctx, cancel := context.WithTimeout(ctx, toolTimeout)
+	defer cancel()
 	if b.emulator != nil {
 		return m.tools.awaitAndroid(ctx, r.DeviceID, r.Name, b.emulator)
 	}

@@ -176,7 +176,7 @@ func (t tools) awaitAndroid(ctx context.Context, serial, avd string, e *emulator
 		if !t.hasBooted(ctx, serial) {
 			return false
 		}
-		name, _ := t.console(ctx, serial, "name")
+		name, _ := t.avdName(ctx, serial)
 		return name == avd
 	})
 }
@@ -234,7 +234,7 @@ func (t tools) findAVD(ctx context.Context, avd, likely string) (string, error) 
 		serials[0], serials[i] = serials[i], serials[0]
 	}
 	for _, serial := range serials {
-		if name, _ := t.console(ctx, serial, "name"); name == avd {
+		if name, _ := t.avdName(ctx, serial); name == avd {
 			return serial, nil
 		}
 	}
@@ -245,6 +245,16 @@ func (t tools) findAVD(ctx context.Context, avd, likely string) (string, error) 
 func (t tools) emulatorSerials(ctx context.Context) ([]string, error) {
 	output, err := t.probeADB(ctx)
 	return slices.DeleteFunc(strings.Fields(output), func(word string) bool { return !isEmulatorSerial(word) }), err
+}
+
+// avdName is empty for another maker's emulator, which has no AVD. The console
+// answers before Android does, but only on the machine that runs the emulator.
+func (t tools) avdName(ctx context.Context, serial string) (string, error) {
+	if name, err := t.console(ctx, serial, "name"); err == nil {
+		return name, nil
+	}
+	name, err := t.adb(ctx, serial, "shell", "getprop", "ro.boot.qemu.avd_name")
+	return firstLine(name), err
 }
 
 // console asks an emulator for the "name" or the "path" of its AVD.

@@ -24,8 +24,8 @@ import (
 
 // The defaults of [Config]'s durations.
 const (
-	// DefaultBootTimeout allows for the first boot of a new runtime on a busy Mac.
-	DefaultBootTimeout = 5 * time.Minute
+	// DefaultBootTimeout is a backstop: the relay ends a lease that takes too long to start.
+	DefaultBootTimeout = 15 * time.Minute
 	DefaultIdleTimeout = time.Hour
 	DefaultRetryDelay  = 5 * time.Second
 	DefaultPollPeriod  = 2 * time.Second

@@ -118,7 +118,7 @@ func (t tools) readAndroidFacts(ctx context.Context, d *sharedDevice) {
 	}
 	var err error
 	if emulator {
-		if d.avd, err = t.console(ctx, d.ID, "name"); err != nil {
+		if d.avd, err = t.avdName(ctx, d.ID); err != nil {
 			d.Problem = err.Error()
 			return
 		}
@@ -170,7 +170,7 @@ func (m *Manager) claimShared(handle, offerID string) (*slot, sharedDevice, erro
 	// An AVD that stops or starts in a lease is listed under another id meanwhile.
 	stopped := device.ID == device.avd
 	if m.find(func(s *slot) bool {
-		return s.Offer.ID == offerID || s.DeviceID == device.ID || (stopped && s.AVD == device.avd)
+		return s.problem() == "" && (s.Offer.ID == offerID || s.DeviceID == device.ID || (stopped && s.AVD == device.avd))
 	}) != nil {
 		return nil, device, fmt.Errorf("the device %s is still in another lease", offerID)
 	}

@@ -106,6 +106,16 @@ func TestStoppedAVDKeepsItsOfferWhenItBoots(t *testing.T) {
 	}
 }
 
+func TestEmulatorWithoutAConsoleIsShared(t *testing.T) {
+	m := newMachine(t)
+	m.Refuse("emu", "error: could not connect to TCP port 5554")
+	r := m.start(t, sharing("Pixel_1"))
+	if leased := r.acquire(t, "lease", "Pixel_1"); leased.Device.ID != "emulator-5554" {
+		t.Errorf("leased %+v", leased.Device)
+	}
+	r.release(t, "lease")
+}
+
 func TestCleaningFollowsTheAVDAndNotItsSerial(t *testing.T) {
 	m := newMachine(t)
 	first := m.start(t, sharing("Owners_Pixel"))
