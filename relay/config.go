@@ -9,6 +9,7 @@ import (
 	"github.com/device-relay/device-relay/relay/admin"
 	"github.com/device-relay/device-relay/relay/auth"
 	"github.com/device-relay/device-relay/relay/certs"
+	"github.com/device-relay/device-relay/relay/files"
 	"github.com/device-relay/device-relay/relay/store"
 )
 
@@ -17,8 +18,8 @@ const (
 	DefaultListen = "127.0.0.1:4310"
 	// DefaultShutdownGrace fits in the 30 s that Kubernetes allows by default.
 	DefaultShutdownGrace    = 25 * time.Second
-	DefaultUploadSpace      = 20 << 30
-	DefaultUploadRetention  = 24 * time.Hour
+	DefaultUploadSpace      = files.DefaultSpace
+	DefaultUploadRetention  = files.DefaultRetention
 	DefaultHistoryRetention = admin.DefaultRetention
 )
 

@@ -29,6 +29,7 @@ func (s *Server) peerRoutes() http.Handler {
 			protocol.WriteError(w, err)
 		}
 	})
+	s.files.MountPeer(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if _, err := s.auth.Require(r, auth.RoleReplica); err != nil {
 			protocol.WriteError(w, err)

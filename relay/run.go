@@ -58,6 +58,7 @@ func (s *Server) Run(ctx context.Context) error {
 	add(s.watchForCutOff)
 	group.Add(func() error { return server.Serve(s.local) }, func(error) {})
 	group.Add(func() error { return server.Serve(s.public) }, func(error) { s.drain(server, cutShort) })
+	add(s.files.Run)
 	add(s.auth.Run)
 	add(s.broker.Run)
 	err := group.Run()
@@ -73,6 +74,7 @@ func (s *Server) drain(server *http.Server, cutShort context.CancelCauseFunc) {
 	defer cancel()
 
 	if len(s.broker.Replicas()) > 1 {
+		s.files.HandOver(grace)
 		_ = s.public.Close()
 		// Hosts move to the other replicas at once, and commands follow them there.
 		s.hosts.close()
@@ -95,6 +97,7 @@ func (s *Server) drain(server *http.Server, cutShort context.CancelCauseFunc) {
 		_ = server.Shutdown(last)
 	}
 	_ = server.Close()
+	s.files.HandOver(grace)
 	s.hosts.close()
 	s.hub.Close()
 }

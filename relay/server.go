@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync/atomic"
 
@@ -17,8 +18,10 @@ import (
 	"github.com/device-relay/device-relay/relay/auth"
 	"github.com/device-relay/device-relay/relay/broker"
 	"github.com/device-relay/device-relay/relay/certs"
+	"github.com/device-relay/device-relay/relay/files"
 	"github.com/device-relay/device-relay/relay/hub"
 	"github.com/device-relay/device-relay/relay/metrics"
+	"github.com/device-relay/device-relay/relay/metro"
 	"github.com/device-relay/device-relay/relay/store"
 )
 
@@ -34,6 +37,8 @@ type Server struct {
 	broker *broker.Broker
 	hub    *hub.Hub
 	hosts  *hostDoor
+	files  *files.Service
+	metro  *metro.Service
 	admin  *admin.Service
 
 	stopping atomic.Bool
@@ -111,6 +116,14 @@ func (s *Server) assemble(ctx context.Context, db *store.Store) (err error) {
 	}
 	s.hub = hub.New(hub.Config{Logger: logger, Locate: s.broker.Locate, PeerClient: s.peerClient})
 	s.hosts = newHostDoor(logger, s.auth, s.broker, s.hub)
+	s.files, err = files.New(files.Config{
+		Logger: logger, Broker: s.broker, Hub: s.hub, Auth: s.auth, Metrics: counters, PeerClient: s.peerClient,
+		Dir: filepath.Join(config.Store.DataDir, "uploads"), Space: config.UploadSpace, Retention: config.UploadRetention,
+	})
+	if err != nil {
+		return err
+	}
+	s.metro = metro.New(metro.Config{Logger: logger, Broker: s.broker, Hub: s.hub, Auth: s.auth})
 	s.admin = admin.New(admin.Config{
 		Logger: logger, Broker: s.broker, Auth: s.auth, Store: db, Metrics: counters,
 		Version: config.Version, URL: s.PublicURL(), Retention: config.HistoryRetention,
