@@ -148,14 +148,15 @@ func (a *Authority) Run(ctx context.Context) error {
 	}
 }
 
+func (a *Authority) prune(ctx context.Context) error {
+	expired := a.config.Now().Add(-keepExpired)
+	// Hosts' credentials have no records, so a key outlives the last that it may have signed.
+	return a.store.Update(ctx, func(tx *store.Tx) error { return tx.PruneTokens(expired, expired.Add(-hostCredentialTTL)) })
+}
+
 func (a *Authority) keepPruning(ctx context.Context) {
 	for {
-		now := a.config.Now()
-		// Hosts' credentials have no records, so a key outlives the last that it may have signed.
-		err := a.store.Update(ctx, func(tx *store.Tx) error {
-			return tx.PruneTokens(now.Add(-keepExpired), now.Add(-keepExpired-hostCredentialTTL))
-		})
-		if err != nil && ctx.Err() == nil {
+		if err := a.prune(ctx); err != nil && ctx.Err() == nil {
 			a.config.Logger.Warn("cannot prune expired tokens", "error", err)
 		}
 		select {

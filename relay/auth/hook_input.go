@@ -114,8 +114,8 @@ func describeRPC(envelope gjson.Result) daemonRequest {
 	default:
 		describeLeaseCall(&request, params)
 	}
-	if id := envelope.Get("id"); request.Meta["requestId"] == nil && id.Type != gjson.Null {
-		request.Meta["requestId"] = quote(id.String())
+	if request.Meta["requestId"] == nil {
+		request.Meta["requestId"] = quote("req:" + envelope.Get("id").String() + ":" + newID())
 	}
 	return request
 }
@@ -131,7 +131,7 @@ func describeLeaseCall(request *daemonRequest, params gjson.Result) {
 	}
 	if request.Command == "lease_allocate" {
 		request.Flags = fields{}
-		for _, name := range []string{"session", "platform", "target", "device", "udid", "serial"} {
+		for _, name := range []string{"platform", "target", "device", "udid", "serial"} {
 			request.Flags.take(params, name, name)
 		}
 	}

@@ -26,7 +26,7 @@ const (
 	// DefaultJoinTTL is enough to walk round a rack of Macs with one token.
 	DefaultJoinTTL = time.Hour
 	MaxTTL         = 3650 * day
-	// hostCredentialTTL starts again at each connect, so it is how long a host may stay switched off.
+	// hostCredentialTTL starts again at each renewal, so it is how long a host may stay switched off.
 	hostCredentialTTL = 365 * day
 	// peerTokenTTL allows for replicas' clocks that disagree by up to half of it.
 	peerTokenTTL = 10 * time.Minute

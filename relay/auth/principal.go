@@ -29,9 +29,10 @@ const (
 	placeholderTenant = "proxy"
 	// maxTenantLength is agent-device's own limit.
 	maxTenantLength = 128
-	// localActor is the TokenID of [Authority.LocalAdminToken].
-	localActor = "local"
 )
+
+// LocalActor is an admin on the relay's own machine, and the TokenID of [Authority.LocalAdminToken].
+const LocalActor = "local"
 
 // Principal is who made a request.
 type Principal struct {
@@ -51,8 +52,8 @@ type Principal struct {
 
 // Actor names p in the history.
 func (p Principal) Actor() string {
-	if p.TokenID == localActor {
-		return localActor
+	if p.TokenID == LocalActor {
+		return LocalActor
 	}
 	return string(p.Role) + ":" + p.TokenID
 }

@@ -76,7 +76,7 @@ func (a *Authority) identify(r *http.Request, token string) (Principal, *protoco
 	known := a.verified.get(token)
 	if known == nil || a.trust.Load().secret(known.keyID) == nil {
 		if subtle.ConstantTimeCompare([]byte(token), []byte(a.localToken)) == 1 {
-			return Principal{TokenID: localActor, Role: RoleAdmin, ExpiresAt: a.config.Now().Add(MaxTTL)}, nil
+			return Principal{TokenID: LocalActor, Role: RoleAdmin, ExpiresAt: a.config.Now().Add(MaxTTL)}, nil
 		}
 		var refusal *protocol.Error
 		if known, refusal = a.verify(r.Context(), token); refusal != nil {
