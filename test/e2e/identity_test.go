@@ -13,6 +13,7 @@ import (
 
 	"github.com/golang-jwt/jwt/v5"
 
+	"github.com/device-relay/device-relay/hostagent"
 	"github.com/device-relay/device-relay/relay/store/storetest"
 	"github.com/device-relay/device-relay/test/harness"
 )
@@ -103,7 +104,7 @@ func TestKeyRotationAndRetirement(t *testing.T) {
 
 	// The host shows its old credential on this connect, and is given one under the new key.
 	stored := func() []byte {
-		text, err := os.ReadFile(filepath.Join(pool.Hosts[0].StateDir, "host.json"))
+		text, err := os.ReadFile(filepath.Join(pool.Hosts[0].StateDir, hostagent.CredentialFile))
 		harness.Check(t, err)
 		return text
 	}
