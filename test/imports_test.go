@@ -20,7 +20,7 @@ const module = "github.com/device-relay/device-relay/"
 // import protocol, except those that stand alone.
 var allowed = map[string]string{
 	"cli/device-relay": "cli",
-	"cli":              "relay relay/auth relay/certs relay/store hostagent hostagent/daemon hostagent/devices deploy leasing protocol/tunnel",
+	"cli":              "relay relay/admin relay/auth relay/certs relay/store hostagent hostagent/builds hostagent/daemon hostagent/devices deploy leasing protocol/tunnel",
 
 	"relay":         "relay/admin relay/auth relay/broker relay/certs relay/files relay/gateway relay/hub relay/metrics relay/metro relay/store leasing protocol/tunnel",
 	"relay/admin":   "relay/auth relay/broker relay/metrics relay/refusal relay/store leasing",
@@ -37,9 +37,11 @@ var allowed = map[string]string{
 
 	"relay/store/storetest": "relay/store",
 
-	"hostagent":         "hostagent/bridge hostagent/daemon hostagent/devices protocol/call protocol/tunnel",
+	"hostagent":         "hostagent/bridge hostagent/builds hostagent/daemon hostagent/devices hostagent/forward hostagent/mask protocol/call protocol/tunnel",
 	"hostagent/bridge":  "protocol/tunnel",
-	"hostagent/daemon":  "",
+	"hostagent/forward": "hostagent/builds hostagent/daemon hostagent/mask",
+	"hostagent/daemon":  "hostagent/mask",
+	"hostagent/builds":  "",
 	"hostagent/devices": "",
 
 	"protocol/call":   "protocol/tunnel",
@@ -47,7 +49,7 @@ var allowed = map[string]string{
 }
 
 // standAlone packages import none of ours.
-var standAlone = []string{"protocol", "leasing", "deploy"}
+var standAlone = []string{"protocol", "leasing", "hostagent/mask", "deploy", "deploy/release"}
 
 // confined says which packages may import a library.
 var confined = map[string]string{

@@ -20,7 +20,7 @@ const (
 )
 
 var (
-	crashPattern = regexp.MustCompile(`(?m)^(WARNING: DATA RACE|panic: |fatal error: )|panic serving`)
+	crashPattern = regexp.MustCompile(`(?m)^(WARNING: DATA RACE|panic: |fatal error: )|panic serving|request panicked`)
 	tokenPattern = regexp.MustCompile(`eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.`)
 )
 
