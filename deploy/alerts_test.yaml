@@ -2,6 +2,7 @@
 rule_files: [alerts.yaml]
 tests:
   - name: a healthy pool, and one that is still empty, raise nothing
+    interval: 1m
     input_series:
       - {series: 'up{job="device-relay",instance="a"}', values: 1x30}
       - {series: 'device_relay_store_up{job="device-relay",instance="a"}', values: 1x30}
@@ -14,6 +15,7 @@ tests:
     promql_expr_test:
       - {expr: 'max_over_time(ALERTS{alertstate="firing"}[30m])', eval_time: 30m, exp_samples: []}
   - name: each rule fires once, however many replicas report
+    interval: 1m
     input_series:
       - {series: 'up{job="device-relay",instance="c"}', values: 0x30}
       - {series: 'device_relay_store_up{job="device-relay",instance="a"}', values: 0x30}

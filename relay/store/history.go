@@ -35,12 +35,16 @@ func (s *Store) Events(ctx context.Context, q EventQuery) ([]leasing.Event, erro
 		where("id < ?", q.Before)
 	}
 	if !q.Since.IsZero() {
-		where("at >= ?", q.Since.UnixMilli())
+		first, err := s.firstEventSince(ctx, q.Since)
+		if err != nil {
+			return nil, fmt.Errorf("read the history: %w", err)
+		}
+		args[0] = max(q.After, first-1)
+		where("at + 0 >= ?", q.Since.UnixMilli()) // the sum keeps the planner on the order of ids
 	}
-	if strings.Contains(q.Kind, ".") {
-		where("kind = ?", storable(q.Kind))
-	} else if q.Kind != "" {
-		where(`kind LIKE ? ESCAPE '\'`, likeLiteral(q.Kind)+".%")
+	if q.Kind != "" {
+		where("substr(kind, 1, 4) = substr(?, 1, 4)", storable(q.Kind)+".")
+		where(`kind || '.' LIKE ? ESCAPE '\'`, likeLiteral(q.Kind)+".%")
 	}
 	for _, column := range [][2]string{{"tenant", q.Tenant}, {"host", q.Host}, {"lease", q.Lease}} {
 		if column[1] != "" {
@@ -62,6 +66,15 @@ func (s *Store) Events(ctx context.Context, q EventQuery) ([]leasing.Event, erro
 		return nil, fmt.Errorf("read the history: %w", err)
 	}
 	return events, nil
+}
+
+// firstEventSince returns an id below which all events are older than since. Ids
+// are only roughly in the order of time, so it gives up, with zero, on a long period.
+func (s *Store) firstEventSince(ctx context.Context, since time.Time) (first int64, err error) {
+	const most = 20_000
+	err = s.db.QueryRowContext(ctx, `SELECT CASE WHEN COUNT(*) = $2 THEN 0 ELSE COALESCE(MIN(id), (SELECT last_event_id FROM pool)) END
+		FROM (SELECT id FROM events WHERE at >= $1 ORDER BY at LIMIT $2) AS recent`, since.UnixMilli(), most).Scan(&first)
+	return first, err
 }
 
 // LastEventID is the id of the newest event that was ever committed, or zero.

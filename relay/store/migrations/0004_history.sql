@@ -1,5 +1,6 @@
 CREATE INDEX events_by_time ON events (at);
-CREATE INDEX events_by_kind ON events (kind, id);
+-- The first letters tell the families apart, such as "host" and "lease".
+CREATE INDEX events_by_kind ON events (substr(kind, 1, 4), id);
 CREATE INDEX events_by_tenant ON events (tenant, id);
 CREATE INDEX events_by_host ON events (host, id);
 CREATE INDEX events_by_lease ON events (lease, id);
