@@ -77,6 +77,15 @@ func (r *scriptedRelay) ServeHTTP(w http.ResponseWriter, request *http.Request) 
 	}
 }
 
+func (r *scriptedRelay) next(t *testing.T) *conversation {
+	t.Helper()
+	harness.Eventually(t, "the host to dial", func() bool { return len(r.tunnels) > 0 || t.Failed() })
+	if t.Failed() {
+		t.FailNow()
+	}
+	return <-r.tunnels
+}
+
 func (c *conversation) assign(t *testing.T, leases ...protocol.Assignment) {
 	t.Helper()
 	harness.Check(t, c.control.Send(protocol.RelayMessage{Assigned: &protocol.Assignments{Leases: leases}}))
@@ -113,11 +122,15 @@ func TestTheHostFollowsWhatTheRelayLastSaid(t *testing.T) {
 	ctx, stop := context.WithCancel(t.Context())
 	var running sync.WaitGroup
 	var outcome error
-	running.Go(func() { outcome = Run(ctx, config) })
+	running.Go(func() {
+		if outcome = Run(ctx, config); relay.joins.Load() == 0 {
+			t.Errorf("the agent did not start: %v", outcome)
+		}
+	})
 	defer running.Wait()
 	defer stop()
 
-	c := <-relay.tunnels
+	c := relay.next(t)
 	if c.await(t); c.state.Inventory.AgentDeviceVersion == "" {
 		t.Errorf("the first inventory is %+v", c.state.Inventory)
 	}
@@ -139,7 +152,7 @@ func TestTheHostFollowsWhatTheRelayLastSaid(t *testing.T) {
 	daemons := mac.Daemons()
 	harness.Check(t, c.control.Send(protocol.RelayMessage{Credential: "renewed"}))
 	_ = c.session.Close()
-	c = <-relay.tunnels
+	c = relay.next(t)
 	c.await(t, protocol.PhaseReady, protocol.PhaseDone, protocol.PhaseDone, protocol.PhaseDone)
 	c.assign(t, start)
 	c.await(t, protocol.PhaseReady)
