@@ -1,0 +1,240 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/tidwall/gjson"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/device-relay/device-relay/leasing"
+	"github.com/device-relay/device-relay/protocol"
+	"github.com/device-relay/device-relay/relay/store"
+	"github.com/device-relay/device-relay/relay/store/storetest"
+	"github.com/device-relay/device-relay/test/harness"
+)
+
+// The sections about what only a pool does.
+
+func measureFeatures(b *bench, t harness.T) {
+	rigs := b.startAll(t, nil, direct, ours)
+	b.interleave(t, rigs, func(r *rig) {
+		lines := scaled(b, 100_000)
+		progress := r.command("wait", lines, harness.Params{"requestProgress": "command"})
+		progress.want = progressLines(lines)
+		for _, row := range []struct {
+			name string
+			exchange
+		}{
+			{"health", r.health()},
+			{"heartbeat", r.heartbeat()},
+			{"1 KB reply", r.command("snapshot", 1000, nil)},
+			{"5 MB reply", r.command("snapshot", scaled(b, 5_000_000), nil)},
+			{"100,000 lines of progress", progress},
+		} {
+			// The first has the stub make its reply.
+			r.run(t, load{exchanges: only(row.exchange), count: 1})
+			result := r.run(t, load{exchanges: only(row.exchange), length: scaled(b, 300*time.Millisecond)})
+			b.record(measure{name: row.name + ", p50 ms"}, r.name, millis(result.percentile(50)))
+		}
+	})
+	for _, r := range rigs {
+		b.transfer(t, r, "1 GB", 1e9, "")
+		if r.name == ours {
+			b.record(measure{name: "relay's memory after those, MB"}, ours, memoryKB(r.relay.PID())/1e3)
+		}
+	}
+}
+
+func measureQueue(b *bench, t harness.T) {
+	const tenants = 10
+	server, hosts, waiters := startTLSRelay(t, harness.RelayConfig{}), scaled(b, 1000), scaled(b, 10_000)
+	f := newFleet(t, server)
+	f.grow(t, 10)
+	caller := plainClient(t, server.Relay, harness.DefaultTenant)
+	b.timeAllocations(t, caller, "10 hosts", "")
+
+	// Every simulator is taken and waited for, and the emulators stay free.
+	f.grow(t, hosts)
+	var clients []harness.Client
+	for i := range tenants {
+		clients = append(clients, plainClient(t, server.Relay, fmt.Sprint("team", i)))
+	}
+	ctx, leave := context.WithCancel(context.Background())
+	var waiting sync.WaitGroup
+	defer waiting.Wait()
+	defer leave()
+	type grant struct {
+		client harness.Client
+		reply  harness.Reply
+	}
+	grants := make(chan grant, hosts+waiters)
+	for i := range hosts + waiters {
+		c := clients[i%tenants]
+		waiting.Go(func() {
+			reply, _ := c.TryCall(ctx, "lease.allocate", c.Allocation(harness.Params{"backend": "ios-instance", "ttlMs": 600_000}))
+			grants <- grant{c, reply}
+		})
+		time.Sleep(100 * time.Microsecond)
+	}
+	admin := caller
+	admin.Token = server.RoleToken(t, "admin")
+	harness.Eventually(t, "the queue to fill", func() bool {
+		return len(grants) >= hosts && gjson.GetBytes(admin.Do(t, http.MethodGet, protocol.RouteAdmin+"/status", "").Body, "waiting").Int() == int64(waiters)
+	})
+	full := "1,000 hosts and 10,000 waiters"
+	b.timeAllocations(t, caller, full, "under 25")
+	var held []harness.Lease
+	for range hosts {
+		g := <-grants
+		held = append(held, g.client.LeaseIn(t, g.reply))
+	}
+	var handovers timings
+	for _, lease := range held[:hosts/5] {
+		handovers = append(handovers, timed(func() {
+			lease.Release(t).OK(t)
+			(<-grants).reply.OK(t)
+		}))
+	}
+	b.recordSpread(full+": from a release to the next grant", "", handovers)
+	b.timeRounds(full+": queue list", func() { server.Admin(t, "queue", "list") })
+}
+
+func (b *bench) timeAllocations(t harness.T, c harness.Client, pool, goal string) {
+	var allocations, releases timings
+	for range scaled(b, 500) {
+		var lease harness.Lease
+		allocations = append(allocations, timed(func() { lease = c.Allocate(t, harness.Params{"backend": "android-instance"}) }))
+		releases = append(releases, timed(func() { lease.Release(t).OK(t) }))
+	}
+	b.recordSpread(pool+": allocate", goal, allocations)
+	b.recordSpread(pool+": release", "", releases)
+}
+
+func (b *bench) recordSpread(name, goal string, samples timings) {
+	slices.Sort(samples)
+	b.record(measure{name: name + ", p50 ms"}, ours, millis(samples.percentile(50)))
+	b.record(measure{name: name + ", p99 ms", goal: goal}, ours, millis(samples.percentile(99)))
+}
+
+func measureAdmin(b *bench, t harness.T) {
+	apart(t, func(t harness.T) {
+		server := startTLSRelay(t, harness.RelayConfig{})
+		f := newFleet(t, server)
+		for _, pool := range []struct {
+			name  string
+			hosts int
+		}{{"10 hosts", 10}, {"5,000 hosts", scaled(b, 5000)}} {
+			f.grow(t, pool.hosts)
+			for _, command := range []string{"status", "hosts list", "devices list"} {
+				b.timeRounds(pool.name+": "+command, func() { server.Admin(t, strings.Fields(command)...) })
+			}
+			b.timePages(t, server.Relay, pool.name+": the dashboard's requests", "/", "/api/v1/status", "/api/v1/activity", "/api/v1/hosts", "/api/v1/leases", "/api/v1/queue")
+			b.timePages(t, server.Relay, pool.name+": /metrics", "/metrics")
+		}
+	})
+	dataDir := harness.TempDir(t)
+	writeHistory(t, dataDir, scaled(b, 1_000_000))
+	server := harness.StartRelay(t, harness.RelayConfig{DataDir: dataDir})
+	for range b.rounds {
+		server.Stop(t)
+		b.record(measure{name: "a million events: start-up, ms"}, ours, millis(timed(func() { server.Restart(t) })))
+	}
+	for _, command := range []string{"usage", "events", "events --tenant team7"} {
+		b.timeRounds("a million events: "+command, func() {
+			if listing := server.Admin(t, strings.Fields(command)...); !strings.Contains(listing, "team7") {
+				t.Fatalf("%s printed %.300s", command, listing)
+			}
+		})
+	}
+}
+
+// timePages fetches paths all at once, as a browser does.
+func (b *bench) timePages(t harness.T, server *harness.Relay, name string, paths ...string) {
+	viewer := plainClient(t, server, harness.DefaultTenant)
+	viewer.Token = server.RoleToken(t, "viewer")
+	b.timeRounds(name, func() {
+		var fetches errgroup.Group
+		for _, path := range paths {
+			fetches.Go(func() error {
+				reply, err := viewer.Send(b.interrupted, http.MethodGet, path, nil)
+				if err == nil && reply.Status != http.StatusOK {
+					return fmt.Errorf("%s: %v", path, reply)
+				}
+				return err
+			})
+		}
+		harness.Check(t, fetches.Wait())
+	})
+}
+
+// writeHistory stores the grants and ends of 20 tenants over four weeks, rolled up
+// as a running relay would have left them.
+func writeHistory(t harness.T, dataDir string, events int) {
+	const span, batch = 28 * 24 * time.Hour, 10_000
+	ctx := context.Background()
+	db, err := store.Open(ctx, store.Config{DataDir: dataDir})
+	harness.Check(t, err)
+	defer db.Close()
+	began := time.Now().Add(-span)
+	for first := 0; first < events; first += batch {
+		history := make([]leasing.Event, batch)
+		for i := range history {
+			lease := (first + i) / 2
+			history[i] = leasing.Event{
+				At: began.Add(span / time.Duration(events) * time.Duration(first+i)), Kind: leasing.EventLeaseGranted, Actor: leasing.ActorRelay,
+				Tenant: fmt.Sprint("team", lease%20), Run: fmt.Sprint("run-", lease), Host: fmt.Sprint("mac-", lease%200),
+				Device: "iPhone 16", Lease: fmt.Sprintf("%016x", lease), Waited: time.Duration(lease%30) * time.Second,
+			}
+			if i%2 == 1 {
+				history[i].Kind, history[i].Waited, history[i].Held = leasing.EventLeaseEnded, 0, time.Duration(1+lease%5)*time.Minute
+			}
+		}
+		harness.Check(t, db.Update(ctx, func(tx *store.Tx) error { return tx.AppendEvents(history...) }))
+	}
+	harness.Check(t, db.TidyHistory(ctx, 2*span))
+}
+
+func measureReplicas(b *bench, t harness.T) {
+	config := harness.RelayConfig{DatabaseURL: storetest.StartPostgres(testingT{t: t}).URL}
+	near := &rig{name: ours}
+	near.startRelay(t, startTLSRelay(t, config), nil)
+	config.Flags, config.HTTP = near.relay.certificate.Flags(), near.relay.certificate.HTTP
+	other := harness.StartRelay(t, config)
+	far := *near
+	far.addr = strings.TrimPrefix(plainClient(t, other, harness.DefaultTenant).URL, "http://")
+	far.pids = func() (server, agent []int) {
+		server, agent = near.pids()
+		return append(server, other.PID()), agent
+	}
+	harness.Eventually(t, "the other replica to answer", far.answers)
+	alone := load{exchanges: only(near.tap()), length: scaled(b, 500*time.Millisecond)}
+	many := alone
+	many.callers = 64
+	for range b.rounds {
+		here, there := near.run(t, alone).percentile(50), far.run(t, alone).percentile(50)
+		b.record(measure{name: "a call at the host's replica, p50 µs"}, ours, micros(here))
+		b.record(measure{name: "what the hop adds, p50 µs", goal: "under 1000"}, ours, micros(there-here))
+		b.record(measure{name: "a call at the host's replica, 64 at once, CPU µs"}, ours, micros(near.run(t, many).cpu))
+		b.record(measure{name: "a call over the hop, 64 at once, CPU µs"}, ours, micros(far.run(t, many).cpu))
+		b.transfer(t, &far, "200 MB over the hop", 200e6, "")
+	}
+}
+
+// testingT lets a program use what was written for tests. It has the methods that storetest calls.
+type testingT struct {
+	testing.TB
+	t harness.T
+}
+
+func (t testingT) Helper()                           {}
+func (t testingT) Cleanup(f func())                  { t.t.Cleanup(f) }
+func (t testingT) Errorf(format string, args ...any) { t.t.Errorf(format, args...) }
+func (t testingT) Fatal(args ...any)                 { t.t.Fatalf("%s", fmt.Sprint(args...)) }
+func (t testingT) Skip(args ...any)                  { t.Fatal(args...) }
