@@ -31,7 +31,7 @@ func (b *bench) startWorkplace(t harness.T, name string) workplace {
 		w.config = harness.JobConfig{URL: client.URL, Token: client.Token}
 		return w
 	}
-	mac, backend, token := harness.NewMac(t, macConfig), harness.FreeAddr(t), rand.Text()
+	mac, backend, token := harness.NewMac(t, macConfig), b.freeAddr(t), rand.Text()
 	harness.Start(t, harness.Command{
 		Args: []string{harness.Node(t), mac.AgentDevice(), "proxy", "--port", portOf(backend), "--daemon-auth-token", token},
 		Env:  mac.Env(), Dir: mac.Home,

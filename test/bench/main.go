@@ -16,6 +16,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -53,6 +54,7 @@ type bench struct {
 	rounds                   int
 	quick                    bool
 	table                    *table
+	ports                    atomic.Int64
 }
 
 func main() {

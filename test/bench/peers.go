@@ -38,8 +38,8 @@ func (b *bench) startPeer(t harness.T, r *rig, backend string, shape *badlink.Sh
 		r.addr, r.pids = r.through(t, backend, shape), func() (_, _ []int) { return nil, nil }
 		return
 	}
-	s := site{dir: harness.TempDir(t), secret: rand.Text(), control: harness.FreeAddr(t), backend: backend}
-	s.dial, r.addr = r.through(t, s.control, shape), harness.FreeAddr(t)
+	s := site{dir: harness.TempDir(t), secret: rand.Text(), control: b.freeAddr(t), backend: backend}
+	s.dial, r.addr = r.through(t, s.control, shape), b.freeAddr(t)
 	var p peer
 	switch r.name {
 	case frp, frpNoMux:
@@ -68,10 +68,24 @@ func (b *bench) startPeer(t harness.T, r *rig, backend string, shape *badlink.Sh
 	agent := start(t, p.agent(t, r.addr))
 	r.pids = func() (_, _ []int) { return family(server.PID()), family(agent.PID()) }
 	r.addAgent = func(t harness.T) {
-		public := harness.FreeAddr(t)
+		public := b.freeAddr(t)
 		start(t, p.agent(t, public))
 		awaitListener(t, public)
 	}
+}
+
+// freeAddr hands out each port once, from below those that the kernel picks: any
+// of these could be taken before its server starts, or while that is down.
+func (b *bench) freeAddr(t harness.T) string {
+	const first, count = 20_000, 10_000
+	for range count {
+		addr := fmt.Sprint("127.0.0.1:", first+(os.Getpid()*1000+int(b.ports.Add(1)))%count)
+		if listener, err := net.Listen("tcp", addr); err == nil && listener.Close() == nil {
+			return addr
+		}
+	}
+	t.Fatalf("no free port")
+	return ""
 }
 
 func awaitListener(t harness.T, addr string) {

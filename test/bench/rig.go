@@ -82,7 +82,7 @@ func (b *bench) start(t harness.T, name string, shape *badlink.Shape) *rig {
 	if name == ours {
 		r.startRelay(t, startTLSRelay(t, harness.RelayConfig{}), shape)
 	} else {
-		backend := harness.FreeAddr(t)
+		backend := b.freeAddr(t)
 		harness.Start(t, harness.Command{Args: []string{self(t), "stub", backend}})
 		b.startPeer(t, r, backend, shape)
 	}

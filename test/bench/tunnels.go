@@ -159,6 +159,9 @@ func measureIdle(b *bench, t harness.T) {
 		b.record(perHost, name, (serverKB()-before)/float64(agents))
 	})
 
+	if len(b.contenders(ours)) == 0 {
+		return
+	}
 	server, hosts := startTLSRelay(t, harness.RelayConfig{}), scaled(b, 5000)
 	agent := server.startHost(t, server.Addr, harness.MacConfig{Android: 1})
 	before := memoryKB(server.PID())
