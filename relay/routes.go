@@ -19,6 +19,7 @@ func (s *Server) routes() http.Handler {
 	root, client := http.NewServeMux(), http.NewServeMux()
 	// Client routes are in both, so that a command is routed once.
 	for _, mux := range []*http.ServeMux{root, client} {
+		s.gateway.Mount(mux)
 		s.files.Mount(mux)
 		s.metro.Mount(mux)
 		s.auth.Mount(mux)

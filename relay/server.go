@@ -19,6 +19,7 @@ import (
 	"github.com/device-relay/device-relay/relay/broker"
 	"github.com/device-relay/device-relay/relay/certs"
 	"github.com/device-relay/device-relay/relay/files"
+	"github.com/device-relay/device-relay/relay/gateway"
 	"github.com/device-relay/device-relay/relay/hub"
 	"github.com/device-relay/device-relay/relay/metrics"
 	"github.com/device-relay/device-relay/relay/metro"
@@ -33,13 +34,14 @@ type Server struct {
 	public, local net.Listener
 	peerClient    *http.Client
 
-	auth   *auth.Authority
-	broker *broker.Broker
-	hub    *hub.Hub
-	hosts  *hostDoor
-	files  *files.Service
-	metro  *metro.Service
-	admin  *admin.Service
+	auth    *auth.Authority
+	broker  *broker.Broker
+	hub     *hub.Hub
+	hosts   *hostDoor
+	files   *files.Service
+	gateway *gateway.Gateway
+	metro   *metro.Service
+	admin   *admin.Service
 
 	stopping atomic.Bool
 	// closers undo New, last first.
@@ -123,6 +125,9 @@ func (s *Server) assemble(ctx context.Context, db *store.Store) (err error) {
 	if err != nil {
 		return err
 	}
+	s.gateway = gateway.New(gateway.Config{
+		Logger: logger, Broker: s.broker, Hub: s.hub, Auth: s.auth, Files: s.files, Metrics: counters, Version: config.Version,
+	})
 	s.metro = metro.New(metro.Config{Logger: logger, Broker: s.broker, Hub: s.hub, Auth: s.auth})
 	s.admin = admin.New(admin.Config{
 		Logger: logger, Broker: s.broker, Auth: s.auth, Store: db, Metrics: counters,
