@@ -94,12 +94,9 @@ func Open(ctx context.Context, s *store.Store, config Config) (*Authority, error
 	if err := a.setUpOutsiders(); err != nil {
 		return nil, err
 	}
-	err := s.Update(ctx, func(tx *store.Tx) error {
-		_, err := signingKey(tx)
-		return err
-	})
-	if err == nil {
-		err = a.reload(ctx)
+	err := a.reload(ctx)
+	if err == nil && len(a.trust.Load().keys) == 0 {
+		err = a.addFirstKey(ctx)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("load the signing keys: %w", err)

@@ -25,6 +25,17 @@ func signingKey(tx *store.Tx) (store.SigningKey, error) {
 	return key, tx.AddKey(key)
 }
 
+func (a *Authority) addFirstKey(ctx context.Context) error {
+	err := a.store.Update(ctx, func(tx *store.Tx) error {
+		_, err := signingKey(tx)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return a.reload(ctx)
+}
+
 func newKey() store.SigningKey {
 	return store.SigningKey{ID: newID(), Secret: randomBytes(sha256.Size)}
 }
