@@ -125,7 +125,7 @@ func (tx *Tx) pruneHistory(retention time.Duration) (more bool, err error) {
 		}
 	}
 	result, err := tx.tx.ExecContext(tx.ctx, `DELETE FROM events WHERE id IN (SELECT id FROM events
-		WHERE at < $1 AND id <= (SELECT event_id FROM usage_progress) ORDER BY at LIMIT $2)`,
+		WHERE at < $1 AND (id <= (SELECT event_id FROM usage_progress) OR kind NOT LIKE 'lease.%') ORDER BY at LIMIT $2)`,
 		tx.Now.Add(-retention).UnixMilli(), historyBatch)
 	if err != nil {
 		return false, err

@@ -110,10 +110,10 @@ func (s *Store) Usage(ctx context.Context, q UsageQuery) ([]Usage, error) {
 	return sums.sorted(), nil
 }
 
-// usageEvents reads the next batch of events, with only what usage needs of them.
+// usageEvents reads the next batch of grants and ends, with only what usage needs of them.
 func usageEvents(ctx context.Context, q querier, after int64) ([]leasing.Event, error) {
 	return queryAll(ctx, q, scanEvent, `SELECT id, at, kind, '', tenant, '', '', '', lease, reason, '', waited_ms, held_ms
-		FROM events WHERE id > $1 ORDER BY id LIMIT $2`, after, historyBatch)
+		FROM events WHERE substr(kind, 1, 4) = 'leas' AND id > $1 ORDER BY id LIMIT $2`, after, historyBatch)
 }
 
 func (tx *Tx) rollUpUsage(retention time.Duration) (more bool, err error) {

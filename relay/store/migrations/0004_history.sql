@@ -18,6 +18,6 @@ CREATE TABLE usage (
     PRIMARY KEY (step_ms, start_at, tenant)
 );
 
--- One row: the last event that the usage table includes.
+-- One row: the last grant or end that the usage table includes.
 CREATE TABLE usage_progress (event_id BIGINT NOT NULL);
 INSERT INTO usage_progress (event_id) VALUES (0);
