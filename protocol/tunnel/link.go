@@ -68,7 +68,8 @@ type carrier interface {
 type link struct {
 	session *Session
 	carrier carrier
-	wake    chan struct{}
+	// wake has an element while a batch waits, and turn while one is being sent.
+	wake, turn chan struct{}
 	// flushed is closed when the session has ended and nothing more will be sent.
 	flushed chan struct{}
 	// sends counts the starts and ends of sends, so it is odd during one.
@@ -87,10 +88,11 @@ type link struct {
 	mu      sync.Mutex // guards the following
 	pending *[]byte
 	room    chan struct{}
+	pumping bool
 }
 
 func newLink(s *Session, c carrier) *link {
-	return &link{session: s, carrier: c, wake: make(chan struct{}, 1), flushed: make(chan struct{})}
+	return &link{session: s, carrier: c, wake: make(chan struct{}, 1), turn: make(chan struct{}, 1), flushed: make(chan struct{})}
 }
 
 // Write queues a frame's header or its body: yamux writes each whole. It never blocks.
@@ -109,14 +111,23 @@ func (l *link) Write(p []byte) (int, error) {
 			return len(p), nil
 		}
 	}
+	l.queue(head, p)
+	return len(p), nil
+}
+
+// queue adds to the next batch. With nothing, it asks for a heartbeat.
+func (l *link) queue(head, body []byte) {
 	l.mu.Lock()
+	defer l.mu.Unlock()
 	if l.pending == nil {
 		l.pending = takeBuffer()
+		notify(l.wake)
 	}
-	*l.pending = append(append(*l.pending, head...), p...)
-	l.mu.Unlock()
-	notify(l.wake)
-	return len(p), nil
+	*l.pending = append(append(*l.pending, head...), body...)
+	if !l.pumping {
+		l.pumping = true
+		go l.pump()
+	}
 }
 
 // full returns nil if more may be queued, or else a channel that is closed when it may.
@@ -132,43 +143,37 @@ func (l *link) full() <-chan struct{} {
 	return l.room
 }
 
-// run sends batches until the session ends, and then takes the connection down.
-func (l *link) run() {
-	s := l.session
-	s.AfterEnd(func() {
-		select {
-		case <-l.flushed:
-		case <-time.After(flushTimeout):
-			l.carrier.abort()
-		}
-	})
-	var err error
-	for err == nil && s.ctx.Err() == nil {
+// pump sends batches. It leaves after a heartbeat, so that an idle session spends
+// no memory on its stack, and stays otherwise, so that a busy one need not grow another.
+func (l *link) pump() {
+	for {
 		select {
 		case <-l.wake:
-			err = l.flush()
-		case <-s.Done():
+		case <-l.session.Done():
+			return
+		}
+		sent, err := l.flush()
+		if err != nil {
+			// The reader may yet find a last message, and a better reason.
+			time.AfterFunc(flushTimeout, func() { l.session.end(describe(err)) })
+			return
+		}
+		if sent == 0 && l.rest() {
+			return
 		}
 	}
-	if err != nil {
-		// The reader may yet find a last message, and a better reason.
-		select {
-		case <-s.Done():
-		case <-time.After(flushTimeout):
-			s.end(describe(err))
-		}
-	}
-	polite := err == nil && errors.Is(s.Err(), ErrClosed) && l.flush() == nil
-	close(l.flushed)
-	if polite {
-		timer := time.AfterFunc(lingerTimeout, l.carrier.abort)
-		l.carrier.hangUp()
-		timer.Stop()
-	}
-	_ = s.mux.Close()
 }
 
-func (l *link) flush() error {
+func (l *link) rest() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.pumping = l.pending != nil
+	return !l.pumping
+}
+
+func (l *link) flush() (sent int, err error) {
+	l.turn <- struct{}{}
+	defer func() { <-l.turn }()
 	l.mu.Lock()
 	batch := l.pending
 	l.pending = nil
@@ -182,22 +187,30 @@ func (l *link) flush() error {
 	}
 	l.mu.Unlock()
 	if batch == nil {
-		return nil
+		return 0, nil
 	}
 	defer returnBuffer(batch)
 	l.sends.Add(1)
 	defer l.sends.Add(1)
-	return l.carrier.send(*batch)
+	return len(*batch), l.carrier.send(*batch)
 }
 
-// beat sends a batch even if it is empty.
-func (l *link) beat() {
-	l.mu.Lock()
-	if l.pending == nil {
-		l.pending = takeBuffer()
+// shutDown takes the connection down once the session has ended: politely, if it
+// was closed from this end.
+func (l *link) shutDown() {
+	polite := errors.Is(l.session.Err(), ErrClosed)
+	timer := time.AfterFunc(flushTimeout, l.carrier.abort)
+	if polite {
+		_, err := l.flush()
+		polite = err == nil
 	}
-	l.mu.Unlock()
-	notify(l.wake)
+	close(l.flushed)
+	if polite {
+		timer.Reset(lingerTimeout)
+		l.carrier.hangUp()
+	}
+	timer.Stop()
+	_ = l.session.mux.Close()
 }
 
 // Read hands yamux a frame only once all of it is here. yamux locks a stream while

@@ -64,7 +64,7 @@ type watchdog struct {
 func watch(s *Session) {
 	w := &watchdog{session: s}
 	w.timer = time.AfterFunc(time.Hour, w.check)
-	w.timer.Reset(tick)
+	w.schedule()
 	s.AfterEnd(func() { w.timer.Stop() })
 	go w.probe(2)
 }
@@ -77,7 +77,7 @@ func (w *watchdog) check() {
 	w.quiet = streak(w.quiet, !heard && traffic == w.traffic)
 	w.stalled = streak(w.stalled, sends == w.sends && sends%2 == 1)
 	if sends == w.sends {
-		s.link.beat()
+		s.link.queue(nil, nil)
 	}
 	w.traffic, w.sends = traffic, sends
 	s.link.pings.Store(0)
@@ -90,8 +90,15 @@ func (w *watchdog) check() {
 	case w.stalled >= stalledTicks:
 		s.end(fmt.Errorf("%w: the other end took nothing for %v", ErrSilent, stalledTicks*tick))
 	case s.Err() == nil:
-		w.timer.Reset(tick)
+		w.schedule()
 	}
+}
+
+// schedule lines the ticks of all sessions up, so that thousands of idle ones wake
+// the process a few times a second.
+func (w *watchdog) schedule() {
+	now := time.Now()
+	w.timer.Reset(now.Round(tick / 8).Add(tick).Sub(now))
 }
 
 func streak(length int, continues bool) int {

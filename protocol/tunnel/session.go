@@ -102,7 +102,7 @@ func newSession(c carrier, shape shape, dialer bool, p *pulse) *Session {
 		panic(err) // only a wrong constant above can cause it
 	}
 	s.mux = mux
-	go s.link.run()
+	s.AfterEnd(s.link.shutDown)
 	return s
 }
 

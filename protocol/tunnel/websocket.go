@@ -20,8 +20,8 @@ import (
 
 const (
 	connectTimeout = 10 * time.Second
-	// smallBatch fits the websocket's own buffer, so it is one write anyway.
-	smallBatch = 4000
+	// tinyBuffer is for a websocket that has other buffers under it.
+	tinyBuffer = 64
 )
 
 // NewClient returns the HTTP client with which to reach a relay. It honours
@@ -140,8 +140,11 @@ func (h hijacker) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 		return nil, nil, err
 	}
 	h.socket.Conn, h.socket.source = conn, conn
-	buffered.Writer.Reset(h.socket)
-	return h.socket, buffered, nil
+	reader := buffered.Reader
+	if _, secure := conn.(*tls.Conn); secure && reader.Buffered() == 0 {
+		reader = bufio.NewReaderSize(h.socket, tinyBuffer)
+	}
+	return h.socket, bufio.NewReadWriter(reader, bufio.NewWriterSize(h.socket, tinyBuffer)), nil
 }
 
 func start(conn *websocket.Conn, upper *socket, lane Lane, shape shape, dialer bool) *Session {
@@ -185,9 +188,6 @@ func (c *webCarrier) Read(p []byte) (int, error) {
 
 func (c *webCarrier) send(batch []byte) error {
 	write := func() error { return c.conn.Write(context.Background(), websocket.MessageBinary, batch) }
-	if len(batch) <= smallBatch {
-		return write()
-	}
 	return c.lower.gather(func() error { return c.gather(write) })
 }
 

@@ -13,7 +13,7 @@ import (
 	"sync"
 )
 
-const tapData = `{"ref":"e12","x":196.5,"y":412,"message":"Tapped @e12 (196.5, 412)","platform":"ios","durationMs":183}`
+const tapData = `{"ref":"e12","x":196.5,"y":412,"message":"Tapped @e12 (196.5, 412)","platform":"android","durationMs":183}`
 
 // snapshotData is an accessibility tree of at least size bytes, the same each time.
 // Its labels, ids and places are random, so that it compresses no better than a real one.

@@ -139,7 +139,7 @@ func (r *tlsRelay) startHost(t harness.T, addr string, mac harness.MacConfig, fl
 }
 
 func (r *rig) startRelay(t harness.T, server *tlsRelay, shape *badlink.Shape) {
-	host := server.startHost(t, r.through(t, server.Addr, shape), harness.MacConfig{},
+	host := server.startHost(t, r.through(t, server.Addr, shape), harness.MacConfig{Android: 1},
 		"--daemon-command", "'"+strings.ReplaceAll(self(t), "'", `'\''`)+"' stub 127.0.0.1:0")
 	// A host agent waits for its leases before it stops.
 	t.Cleanup(func() { killFamily(host.PID()) })
@@ -171,7 +171,7 @@ func (r *rig) post(path, body string, want []byte) exchange {
 // command is a command as the CLI words it. Its argument is a size; see stubData.
 func (r *rig) command(name string, size int, meta harness.Params) exchange {
 	params := r.lease.Params(name, strconv.Itoa(size))
-	params["flags"] = harness.Params{"platform": "ios", "json": true, "verbose": false}
+	params["flags"] = harness.Params{"platform": "android", "json": true, "verbose": false}
 	params["meta"].(harness.Params)["cwd"] = "/home/runner/work/app/app"
 	for key, value := range meta {
 		params["meta"].(harness.Params)[key] = value
@@ -211,7 +211,7 @@ func (r *rig) download(size int64, w io.Writer) error {
 func (r *rig) install(b build) error {
 	c := client{addr: r.addr}
 	defer c.close()
-	headers := fmt.Sprintf("x-agent-device-lease-id: %s\r\nx-artifact-type: file\r\nx-artifact-filename: app.ipa\r\n"+
+	headers := fmt.Sprintf("x-agent-device-lease-id: %s\r\nx-artifact-type: file\r\nx-artifact-filename: app.apk\r\n"+
 		"x-artifact-hash: %s\r\nx-artifact-hash-algorithm: sha256\r\n", r.lease.ID, b.sha256)
 	if err := c.send(requestHead("POST /upload", r.lease.Client.Token, b.size, headers)); err != nil {
 		return err

@@ -15,9 +15,8 @@ import (
 	"github.com/tidwall/gjson"
 )
 
-const stubDevices = `{"devices":[
-{"platform":"ios","id":"00000000-0000-4000-8000-000000000001","name":"iPhone 1","kind":"device","target":"mobile","booted":true},
-{"platform":"ios","id":"00000000-0000-4000-8000-000000000002","name":"iPhone 2","kind":"device","target":"mobile","booted":true}]}`
+// stubDevices is the stand-in emulator of the Mac that the stub runs on.
+const stubDevices = `{"devices":[{"platform":"android","id":"emulator-5554","name":"Pixel 1","kind":"emulator","target":"mobile","booted":true}]}`
 
 // stub stands in for the agent-device daemon, and answers at once.
 type stub struct {
