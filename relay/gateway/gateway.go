@@ -8,6 +8,7 @@ package gateway
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"net/http"
 	"strings"
@@ -191,7 +192,7 @@ func causeOf(ctx context.Context, err error) error {
 
 // fail answers with err, and records it if it is a refusal.
 func (x *exchange) fail(err error) {
-	if x.http.Context().Err() != nil {
+	if errors.Is(context.Cause(x.http.Context()), context.Canceled) {
 		// Nobody is left to tell, and an end notice must not be spent on nobody.
 		return
 	}

@@ -1,0 +1,152 @@
+package gateway
+
+import (
+	stdjson "encoding/json"
+	"fmt"
+	"log/slog"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/device-relay/device-relay/leasing"
+	"github.com/device-relay/device-relay/protocol"
+	"github.com/device-relay/device-relay/relay/auth"
+	"github.com/device-relay/device-relay/relay/store"
+)
+
+// guards returns a maker of guards for one lease.
+func guards(t testing.TB) func(command, asked string) *guard {
+	t.Helper()
+	s, err := store.Open(t.Context(), store.Config{DataDir: t.TempDir()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = s.Close() })
+	signer, err := auth.Open(t.Context(), s, auth.Config{Logger: slog.New(slog.DiscardHandler)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	lease := &leasing.Lease{Handle: testHandle, ID: "feed", Holder: leasing.Holder{Tenant: "acme", Run: "artifactId"}}
+	return func(name, asked string) *guard {
+		command, _ := protocol.LookupCommand(name)
+		return &guard{lease: lease, signer: signer, command: command, asked: asked}
+	}
+}
+
+func answerOf(data string) string {
+	return `{"jsonrpc":"2.0","id":1,"result":{"ok":true,"data":` + data + `}}`
+}
+
+func TestGuardRewrites(t *testing.T) {
+	newGuard := guards(t)
+	ticketed := newGuard("record", "/work/demo.mp4").pathForHost()
+	folder := strings.TrimSuffix(ticketed, "demo.mp4")
+	const id, unasked = `"artifactId":"` + testHandle + `.a"`, `"fileName":"agent-device-` + testHandle
+	for name, c := range map[string]struct{ command, asked, entry, want string }{
+		"another path": {"screenshot", "/work/a.png", `"field":"path","localPath":"/other","fileName":"../x","mimeType":"image/png"`,
+			`"field":"path","localPath":"/work/a.png","fileName":"a.png","mimeType":"image/png"`},
+		"another field":    {"screenshot", "/work/a.png", `"field":"other","localPath":"/work/b.png","fileName":"../b.png"`, `"field":"other",` + unasked + `-b.png"`},
+		"nothing asked":    {"snapshot", "", `"l\u006fcalPath":"/other","fileName":"C:\\x\\a b_test.go"`, unasked + `-a_b_test.go.bin"`},
+		"the app's log":    {"logs", "", unasked + `.log"`, unasked + `.log"`},
+		"a folder unasked": {"screenshot", "/work", `"field":"path","artifactType":"test-artifacts"`, `"field":"path","localPath":"/work","fileName":"work"`},
+		"a recording":      {"record", "", `"localPath":"` + ticketed + `"`, `"localPath":"/work/demo.mp4","fileName":"demo.mp4"`},
+		"its second part":  {"record", "", `"localPath":"` + folder + `demo.part-002.mp4"`, `"localPath":"/work/demo.part-002.mp4","fileName":"demo.part-002.mp4"`},
+		"its neighbour":    {"record", "", `"localPath":"` + folder + `demo.sh"`, unasked + `-artifact.bin"`},
+		"its parent":       {"record", "", `"localPath":"` + folder + `../demo.mp4"`, unasked + `-artifact.bin"`},
+		"a forged ticket":  {"record", "", `"localPath":"` + strings.Replace(ticketed, "~L3dv", "~L3dw", 1) + `"`, unasked + `-artifact.bin"`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			got, _, err := newGuard(c.command, c.asked).checkAnswer([]byte(answerOf(`{"artifacts":[{"artifactId":"a",` + c.entry + `}]}`)))
+			if err != nil {
+				t.Fatal(err)
+			}
+			if diff := cmp.Diff(asJavaScript(t, []byte(answerOf(`{"artifacts":[{`+id+`,`+c.want+`}]}`))), asJavaScript(t, got)); diff != "" {
+				t.Error(diff)
+			}
+		})
+	}
+
+	got, _, err := newGuard("record", "").checkAnswer([]byte(answerOf(`{"outPath":"` + ticketed + `","t":"t` + testHandle + `","r` + testHandle + `":"half \ud83d"}`)))
+	if want := answerOf(`{"outPath":"/work/demo.mp4","t":"acme","r` + testHandle + `":"half \ud83d"}`); err != nil || string(got) != want {
+		t.Errorf("got %s, %v; want %s", got, err, want)
+	}
+}
+
+var withheldAnswers = []string{
+	``, `<html>`, `{}`, `[]`, answerOf(`{}`) + "\n" + answerOf(`{}`),
+	answerOf(`{"artifacts":[],"artifacts":[{"artifactId":"a","localPath":"/other"}]}`),
+	answerOf(`{"artifacts":[{"artifactId":"a","localPath":"/work/a.png","l\u006fcalPath":"/other"}]}`),
+	answerOf(`{"artifacts":[{"artifactId":"a","field":["path"]}]}`),
+}
+
+func TestGuardWithholds(t *testing.T) {
+	newGuard := guards(t)
+	for _, answer := range withheldAnswers {
+		if got, _, err := newGuard("screenshot", "/work/a.png").checkAnswer([]byte(answer)); err == nil {
+			t.Errorf("passed %s as %s", answer, got)
+		}
+	}
+}
+
+// FuzzGuard reads what the guard lets through as the client would, as a body and
+// as a line of a stream, and checks where it would write.
+func FuzzGuard(f *testing.F) {
+	const asked = "/work/a.png"
+	newGuard := guards(f)
+	escaped := answerOf(`{"\u0061rtifacts":[{"artif\u0061ctId":"a","field":"path","localPath":"/other"},{"artifact\u0049d":"b","fileName":"../x"}]}`)
+	for _, answer := range append([]string{escaped, answerOf(`{"nodes":[]}`)}, withheldAnswers...) {
+		f.Add(answer)
+		f.Add(responsePrefix + answer + "}")
+		f.Add(progressPrefix + `"type":"response","response":` + answer + "}")
+	}
+	check := func(t *testing.T, text []byte, path ...string) {
+		var parsed any
+		if stdjson.Unmarshal(text, &parsed) != nil {
+			return // the client reports an invalid response
+		}
+		entries, _ := at(parsed, append(path, "result", "data", "artifacts")...).([]any)
+		for _, entry := range entries {
+			id, downloads := at(entry, "artifactId").(string)
+			name, _ := at(entry, "fileName").(string)
+			ours := at(entry, "localPath") == nil && strings.HasPrefix(name, "agent-device-"+testHandle) && !strings.ContainsAny(name, `/\`)
+			if downloads && (!strings.HasPrefix(id, testHandle+".") || (at(entry, "localPath") != asked && !ours)) {
+				t.Fatalf("the client would download %v", entry)
+			}
+		}
+	}
+	f.Fuzz(func(t *testing.T, reply string) {
+		g := newGuard("screenshot", asked)
+		answer, _, _ := g.checkAnswer([]byte(reply))
+		check(t, answer)
+		progress, envelope, _ := g.checkLine([]byte(reply))
+		check(t, progress, "response")
+		answer, _, _ = g.checkAnswer(envelope)
+		for line := range strings.Lines(responsePrefix + string(answer) + "}") {
+			check(t, []byte(line), "response")
+		}
+	})
+}
+
+// BenchmarkGuard compares the search of a 200 KB snapshot with rewriting it.
+func BenchmarkGuard(b *testing.B) {
+	var nodes []string
+	for i := range 1200 {
+		nodes = append(nodes, fmt.Sprintf(`{"index":%d,"ref":"e%d","type":"android.widget.TextView","label":"Row %d of the feed",`+
+			`"identifier":"com.example:id/title","rect":{"x":0,"y":%d,"width":1080,"height":96}}`, i, i, i, i*96))
+	}
+	answer, g := []byte(answerOf(`{"nodes":[`+strings.Join(nodes, ",")+`]}`)), guards(b)("snapshot", "")
+	for name, check := range map[string]func() error{
+		"search":  func() error { _, _, err := g.checkAnswer(answer); return err },
+		"rewrite": func() error { _, err := g.rewrite(answer); return err },
+	} {
+		b.Run(name, func(b *testing.B) {
+			b.SetBytes(int64(len(answer)))
+			for b.Loop() {
+				if err := check(); err != nil {
+					b.Fatal(err)
+				}
+			}
+		})
+	}
+}
