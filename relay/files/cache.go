@@ -152,8 +152,7 @@ func (c *cache) settle(arrived *build, found content) error {
 		c.builds[id] = b
 		c.charge(b, id.size)
 	}
-	c.addPromises(b, 1)
-	return nil
+	return c.addPromises(b, 1)
 }
 
 // promise changes the number of installs that a build waits for, and starts its

@@ -182,19 +182,18 @@ func (s *Service) admit(serve handler) http.HandlerFunc {
 		if err == nil || r.Context().Err() != nil && errors.Is(err, context.Canceled) {
 			return
 		}
-		refused := s.fail(w, r, err)
-		s.config.Broker.Record(leasing.Event{Kind: leasing.EventRefused, Actor: caller.Actor(), Tenant: caller.Tenant, Reason: refused.Reason})
+		s.fail(w, r, err)
+		s.config.Broker.Record(leasing.Event{Kind: leasing.EventRefused, Actor: caller.Actor(), Tenant: caller.Tenant, Reason: refusal.Of(err).Reason})
 	}
 }
 
 // fail answers with err, and logs what only an admin can put right.
-func (s *Service) fail(w http.ResponseWriter, r *http.Request, err error) *protocol.Error {
+func (s *Service) fail(w http.ResponseWriter, r *http.Request, err error) {
 	refused := refusal.Of(err)
 	if refused.HTTPStatus() >= http.StatusInternalServerError {
 		s.config.Logger.Warn("a transfer failed", "route", r.Pattern, "request", w.Header().Get(protocol.HeaderRequestID), "error", err)
 	}
 	protocol.WriteError(w, refused)
-	return refused
 }
 
 // namedLease returns the lease in the request's header, or nil if it names none.
