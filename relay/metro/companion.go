@@ -10,6 +10,7 @@ import (
 	"io"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/coder/websocket"
@@ -20,8 +21,11 @@ import (
 
 const (
 	pingEvery = 5 * time.Second
-	// silenceLimit leaves Node time to encode a large bundle, during which it answers no ping.
-	silenceLimit = 20 * time.Second
+	// A companion answers no ping while it encodes a large bundle, and shares its
+	// cores with Metro. After doubtAfter of silence new requests are refused; only
+	// after silenceLimit are those under way given up.
+	doubtAfter   = 15 * time.Second
+	silenceLimit = 90 * time.Second
 	// headSize of a message is read before it is decided whether to stream the rest.
 	headSize = 64 << 10
 	// maxMessage bounds a message that is read whole: a hot update of 16 MiB, in base64.
@@ -83,6 +87,10 @@ type companion struct {
 	// Each of these has an element for every such exchange under way.
 	requestBodies, websockets chan struct{}
 
+	// awaitedSince is when the wait for the companion's next bytes began, or nil. The
+	// time that a device takes to read is no silence.
+	awaitedSince atomic.Pointer[time.Time]
+
 	mu        sync.Mutex
 	exchanges map[string]*exchange
 	lastID    int
@@ -103,14 +111,12 @@ func (c *companion) run() error {
 	var pinging sync.WaitGroup
 	defer pinging.Wait()
 	pinging.Go(c.ping)
-	silence := time.AfterFunc(silenceLimit, func() { c.lose(errors.New("the companion went silent")) })
-	defer silence.Stop()
 	buffered := bufio.NewReaderSize(nil, headSize)
 	for c.ctx.Err() == nil {
-		silence.Reset(silenceLimit)
+		c.awaitedSince.Store(new(time.Now()))
 		_, next, err := c.socket.Reader(c.ctx)
 		if err == nil {
-			buffered.Reset(watchedReader{next, silence})
+			buffered.Reset(watchedReader{next, c})
 			err = c.dispatch(buffered)
 		}
 		if err != nil {
@@ -147,6 +153,9 @@ func (c *companion) ping() {
 	for {
 		select {
 		case now := <-ticks.C:
+			if c.silentFor(silenceLimit) {
+				c.lose(errors.New("the companion went silent"))
+			}
 			c.send(message{Type: typePing, Timestamp: now.UnixMilli()})
 		case <-c.ctx.Done():
 			return
@@ -158,7 +167,9 @@ func (c *companion) ping() {
 func (c *companion) send(m message) {
 	text, err := json.Marshal(m, jsontext.AllowInvalidUTF8(true))
 	if err == nil {
-		err = c.socket.Write(c.ctx, websocket.MessageText, text)
+		ctx, cancel := context.WithTimeout(c.ctx, silenceLimit)
+		defer cancel()
+		err = c.socket.Write(ctx, websocket.MessageText, text)
 	}
 	if err != nil {
 		c.lose(err)
@@ -179,16 +190,20 @@ func (c *companion) begin() (e *exchange, end func()) {
 	}
 }
 
-// watchedReader counts as silence only the time spent waiting for the companion,
-// and not the time that a device takes to read.
+func (c *companion) silentFor(d time.Duration) bool {
+	since := c.awaitedSince.Load()
+	return since != nil && time.Since(*since) > d
+}
+
+// watchedReader keeps the companion's awaitedSince.
 type watchedReader struct {
 	io.Reader
-	silence *time.Timer
+	companion *companion
 }
 
 func (r watchedReader) Read(p []byte) (int, error) {
-	r.silence.Reset(silenceLimit)
-	defer r.silence.Stop()
+	r.companion.awaitedSince.Store(new(time.Now()))
+	defer r.companion.awaitedSince.Store(nil)
 	return r.Reader.Read(p)
 }
 

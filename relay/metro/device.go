@@ -56,6 +56,8 @@ func (c *companion) serveDevice(listener net.Listener) error {
 			switch {
 			case !staysOnMetro(r.URL.RequestURI()):
 				http.Error(w, "The path must start with exactly one slash.", http.StatusBadRequest)
+			case c.silentFor(doubtAfter):
+				badGateway(w, "The sandbox has stopped answering. It may be overloaded, paused or gone. Reload in a moment.")
 			case strings.EqualFold(r.Header.Get("Upgrade"), "websocket"):
 				c.forwardWebsocket(w, r)
 			default:

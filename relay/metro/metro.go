@@ -152,7 +152,7 @@ func errWaiting() error {
 	return &protocol.Error{
 		Code: protocol.CodeDeviceInUse, Reason: "METRO_HOST_SHARED", Retriable: true,
 		Message: "The lease needs a host with no other tenant for its Metro bridge, and is moving to one or waiting for the others to leave",
-		Hint:    `Ask again; the CLI does so by itself. A lease can move only before its first device command, so run "agent-device metro prepare" before "install".`,
+		Hint:    `Ask again; the CLI does so by itself. A lease can move only before its first device command, so run "devices" and "metro prepare" before "install".`,
 	}
 }
 
