@@ -61,7 +61,6 @@ func privateEnvironment(dir string) []string {
 		"AGENT_DEVICE_CLAIMS_DIR=" + filepath.Join(dir, "claims"),
 		"AGENT_DEVICE_DAEMON_SERVER_MODE=http",
 		"AGENT_DEVICE_DAEMON_IDLE_TIMEOUT_MS=0",
-		"AGENT_DEVICE_NO_UPDATE_NOTIFIER=1",
 		"AGENT_DEVICE_LEASE_TTL_MS=" + forever,
 		"AGENT_DEVICE_LEASE_MAX_TTL_MS=" + forever,
 		// An artifact lasts its 15 minutes even once read, so a broken download

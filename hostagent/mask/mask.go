@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"cmp"
 	"io"
+	"math"
 	"slices"
 	"sync"
 )
@@ -17,7 +18,13 @@ type Rule struct{ Old, New string }
 type Masker struct {
 	// rules are sorted by falling length.
 	rules []rule
+	// The search is Wu and Manber's: it slides a window as wide as the shortest
+	// rule, and the window's last two bytes say how far the next match is at least.
+	last, beforeLast int
+	skips            [1 << 12]uint8
 }
+
+func pair(a, b byte) uint { return (uint(a)<<5 ^ uint(b)) % (1 << 12) }
 
 type rule struct{ old, new []byte }
 
@@ -30,6 +37,20 @@ func New(rules ...Rule) *Masker {
 		}
 	}
 	slices.SortStableFunc(m.rules, func(a, b rule) int { return cmp.Compare(len(b.old), len(a.old)) })
+	window := math.MaxUint8
+	for _, r := range m.rules {
+		window = min(window, len(r.old))
+	}
+	m.last, m.beforeLast = window-1, max(window-2, 0)
+	for i := range m.skips {
+		m.skips[i] = uint8(m.beforeLast + 1)
+	}
+	for _, r := range m.rules {
+		for skip := range m.beforeLast + 1 {
+			i := pair(r.old[m.beforeLast-skip], r.old[m.last-skip])
+			m.skips[i] = min(m.skips[i], uint8(skip))
+		}
+	}
 	return m
 }
 
@@ -73,30 +94,14 @@ func (m *Masker) Copy(dst io.Writer, src io.Reader) error {
 // apply masks text up to rest, which cannot be decided without what follows.
 // The result is part of text if nothing matched, and in scratch otherwise.
 func (m *Masker) apply(scratch *[]byte, text []byte, final bool) (masked, rest []byte) {
-	// next holds each rule's next match, so that no rule reads a byte twice.
-	next := make([]int, 0, 32)
-	for _, r := range m.rules {
-		next = append(next, indexFrom(text, 0, r.old))
-	}
 	out, done, limit := (*scratch)[:0], 0, len(text)
 	if !final {
 		limit = m.undecided(text, 0)
 	}
-	for len(next) > 0 {
-		at := slices.Min(next)
-		if at >= limit {
-			break
-		}
-		r := m.rules[slices.Index(next, at)]
+	for at, r := m.find(text, 0); r != nil && at < limit; at, r = m.find(text, done) {
 		out = append(append(out, text[done:at]...), r.new...)
-		done = at + len(r.old)
-		if done > limit {
+		if done = at + len(r.old); done > limit {
 			limit = m.undecided(text, done)
-		}
-		for i := range next {
-			if next[i] < done {
-				next[i] = indexFrom(text, done, m.rules[i].old)
-			}
 		}
 	}
 	if done == 0 {
@@ -120,10 +125,19 @@ func (m *Masker) undecided(text []byte, start int) int {
 	return first
 }
 
-// indexFrom returns len(text) if there is no match.
-func indexFrom(text []byte, start int, old []byte) int {
-	if i := bytes.Index(text[start:], old); i >= 0 {
-		return start + i
+// find returns the first match from at on, or a nil rule.
+func (m *Masker) find(text []byte, at int) (int, *rule) {
+	for at+m.last < len(text) {
+		if skip := m.skips[pair(text[at+m.beforeLast], text[at+m.last])]; skip > 0 {
+			at += int(skip)
+			continue
+		}
+		for i := range m.rules {
+			if r := &m.rules[i]; r.old[0] == text[at] && bytes.HasPrefix(text[at:], r.old) {
+				return at, r
+			}
+		}
+		at++
 	}
-	return len(text)
+	return 0, nil
 }
