@@ -60,7 +60,7 @@ func (f *Forwarder) publishLog(answer []byte, stream bool) ([]byte, error) {
 	}
 	f.mu.Unlock()
 	published := []artifact{{Field: "path", ArtifactType: "app-log", ArtifactID: id, FileName: f.logFileName()}}
-	last, err := setMember(last, published, append(data, "artifacts")...)
+	last, err := protocol.SetMember(last, published, append(data, "artifacts")...)
 	return append(append(progress, last...), '\n'), err
 }
 

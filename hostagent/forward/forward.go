@@ -12,9 +12,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/go-json-experiment/json"
-	"github.com/go-json-experiment/json/jsontext"
-
 	"github.com/device-relay/device-relay/hostagent/builds"
 	"github.com/device-relay/device-relay/hostagent/daemon"
 	"github.com/device-relay/device-relay/hostagent/mask"
@@ -135,25 +132,7 @@ func (f *Forwarder) attachBuild(ctx context.Context, build protocol.BuildRef, bo
 	if err != nil {
 		return nil, err
 	}
-	return setMember(body, id, "params", "meta", "uploadedArtifactId")
-}
-
-// setMember puts value at a path of names in a JSON object.
-func setMember(object []byte, value any, path ...string) ([]byte, error) {
-	if len(path) == 0 {
-		return json.Marshal(value)
-	}
-	members := map[string]jsontext.Value{}
-	if len(object) > 0 && string(object) != "null" {
-		if err := json.Unmarshal(object, &members, jsontext.AllowInvalidUTF8(true)); err != nil {
-			return nil, err
-		}
-	}
-	var err error
-	if members[path[0]], err = setMember(members[path[0]], value, path[1:]...); err != nil {
-		return nil, err
-	}
-	return json.Marshal(members, json.Deterministic(true), jsontext.AllowInvalidUTF8(true))
+	return protocol.SetMember(body, id, "params", "meta", "uploadedArtifactId")
 }
 
 // explain words a failure for the tenant. The daemon's refusals keep their code.
