@@ -93,7 +93,7 @@ func (r *relay) enrol(ctx context.Context, config Config) (Enrolment, error) {
 
 // check asks for a tunnel without an upgrade, which only tests the credential.
 func (r *relay) check(ctx context.Context, stored Enrolment) error {
-	_, err := r.send(ctx, http.MethodGet, protocol.RouteBulk, stored.Credential, nil)
+	_, err := r.send(ctx, http.MethodGet, protocol.RouteCalls, stored.Credential, nil)
 	switch refusal := protocol.AsError(err); {
 	case isRejection(err):
 		refusal.Message, refusal.Hint = "the relay refused this host's credential: "+refusal.Message, joinHint
