@@ -1,6 +1,7 @@
 package devices_test
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"os"
@@ -113,7 +114,7 @@ func (m *machine) start(t *testing.T, config devices.Config) running {
 	if config.List == nil {
 		config.List = m.list
 	}
-	config.RetryDelay, config.PollPeriod = 200*time.Millisecond, 200*time.Millisecond
+	config.RetryDelay, config.PollPeriod = 200*time.Millisecond, cmp.Or(config.PollPeriod, 200*time.Millisecond)
 	manager, err := devices.New(config)
 	harness.Check(t, err)
 	ctx, cancel := context.WithCancel(context.Background())

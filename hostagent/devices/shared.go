@@ -197,6 +197,7 @@ func (m *Manager) acquireShared(ctx context.Context, handle, offerID string) (Le
 	}
 	apps, err := m.tools.apps(ctx, r.leased().Device, everyApp)
 	if err != nil {
+		signal(m.relist) // it may have been unplugged
 		return Leased{}, err
 	}
 	err = m.write(s, func(saved *record) { saved.DeviceID, saved.Apps, saved.Handed = r.DeviceID, apps, true })

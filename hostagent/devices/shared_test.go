@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/device-relay/device-relay/hostagent/devices"
 	"github.com/device-relay/device-relay/protocol"
@@ -230,4 +231,18 @@ func TestDevicesAreListedWhenTheyChangeAndNotWhileIdle(t *testing.T) {
 	if idle := listings.Load() - before; idle > 3 {
 		t.Errorf("%d listings during six probes that saw no change", idle)
 	}
+}
+
+func TestDeviceListedForAnotherReasonGoesWhenUnplugged(t *testing.T) {
+	m := newMachine(t)
+	config := sharing("all")
+	config.PollPeriod = 5 * time.Second // so that no periodic scan comes within the test's patience
+	r := m.start(t, config)
+	phone := m.Add(standin.Android, "R58M", "Galaxy")
+	m.Refuse("pm list", "error: closed")
+	_, err := r.Acquire(t.Context(), "lease", "emulator-5554")
+	wantError(t, err, "closed")
+	r.awaitInPool(t, "R58M")
+	phone.Unplug()
+	harness.Eventually(t, "the phone to go", func() bool { return !slices.Contains(r.ids(), "R58M") })
 }

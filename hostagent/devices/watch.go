@@ -17,20 +17,32 @@ const (
 	maxRestPeriods = 5
 )
 
+// probe is a cheap question whose answer changes when the devices do.
+type probe struct {
+	ask func(context.Context) (string, error)
+
+	// mu makes the looks take turns, and guards last.
+	mu   sync.Mutex
+	last string
+}
+
 // watch scans for devices until ctx ends. A listing by agent-device costs several
-// calls for each device, so it is made only when a cheap probe sees a change.
+// calls for each device, so it is made only when a probe sees a change.
 func (m *Manager) watch(ctx context.Context) {
 	scan := m.scanSorts
 	if m.sharing() {
-		scan = m.scanShared
-		var baselines sync.WaitGroup
-		for _, probe := range []func(context.Context) (string, error){
-			m.tools.probeADB, m.tools.probeAVDs, m.tools.probeSimulators, m.tools.probeIPhones,
-		} {
-			baselines.Add(1)
-			m.background.Go(func() { m.poll(ctx, probe, baselines.Done) })
+		probes := []*probe{{ask: m.tools.probeADB}, {ask: m.tools.probeAVDs}, {ask: m.tools.probeSimulators}, {ask: m.tools.probeIPhones}}
+		for _, p := range probes {
+			m.background.Go(func() {
+				for rest := m.config.PollPeriod; pause(ctx, rest); {
+					rest = m.look(ctx, p)
+				}
+			})
 		}
-		baselines.Wait()
+		scan = func(ctx context.Context) bool {
+			m.catchUp(ctx, probes)
+			return m.scanShared(ctx)
+		}
 	}
 	scanned := sync.OnceFunc(func() { close(m.scanned) })
 	retry := m.config.PollPeriod
@@ -50,27 +62,47 @@ func (m *Manager) watch(ctx context.Context) {
 	}
 }
 
-// poll asks for a scan whenever probe's answer changes. It calls started once it has the first.
-func (m *Manager) poll(ctx context.Context, probe func(context.Context) (string, error), started func()) {
-	look := func() (string, time.Duration) {
-		ctx, cancel := context.WithTimeout(ctx, factsTimeout)
-		defer cancel()
-		began, longest := time.Now(), maxRestPeriods*m.config.PollPeriod
-		answer, err := probe(ctx)
-		if err != nil {
-			return "", longest
-		}
-		return answer, min(max(m.config.PollPeriod, restFactor*time.Since(began)), longest)
+// catchUp has every probe see what the coming listing will. Else a device that is
+// listed and then removed between two looks would stay on offer. A probe that
+// takes too long is not waited for, and asks for another listing if it must.
+func (m *Manager) catchUp(ctx context.Context, probes []*probe) {
+	done := make(chan struct{}, len(probes))
+	for _, p := range probes {
+		m.background.Go(func() {
+			m.look(ctx, p)
+			signal(done)
+		})
 	}
-	last, rest := look()
-	started()
-	for pause(ctx, rest) {
-		var answer string
-		if answer, rest = look(); answer != last {
-			last = answer
-			signal(m.relist)
+	patience, cancel := context.WithTimeout(ctx, m.config.PollPeriod)
+	defer cancel()
+	for range probes {
+		select {
+		case <-done:
+		case <-patience.Done():
 		}
 	}
+	select {
+	case <-m.relist:
+	default:
+	}
+}
+
+// look asks for a scan if the probe's answer has changed, and returns how long it should rest.
+func (m *Manager) look(ctx context.Context, p *probe) (rest time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, factsTimeout)
+	defer cancel()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	began, longest := time.Now(), maxRestPeriods*m.config.PollPeriod
+	answer, err := p.ask(ctx)
+	if answer != p.last {
+		p.last = answer
+		signal(m.relist)
+	}
+	if err != nil {
+		return longest
+	}
+	return min(max(m.config.PollPeriod, restFactor*time.Since(began)), longest)
 }
 
 func (t tools) probeADB(ctx context.Context) (string, error) {
