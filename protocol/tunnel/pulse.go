@@ -81,7 +81,8 @@ func (w *watchdog) check() {
 	}
 	w.traffic, w.sends = traffic, sends
 	s.link.pings.Store(0)
-	if w.ticks++; w.ticks%probeTicks == 0 {
+	// The first probes may have met the work of starting up.
+	if w.ticks++; w.ticks == 1 || w.ticks%probeTicks == 0 {
 		go w.probe(1)
 	}
 	switch {
