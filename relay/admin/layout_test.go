@@ -54,13 +54,13 @@ func TestDashboardFitsTheScreen(t *testing.T) {
 		look("busy", page[0], page[1])
 	}
 
-	macs[1].hangUp(errors.New("the host sent nothing for 12 s: it is frozen, asleep or cut off"))
+	macs[1].hangUp(errors.New("its tunnel went silent: the machine is frozen, asleep or cut off"))
 	broken := simulators(4, "iPhone 16")
-	broken.Problem = "its agent-device daemon does not answer: exit status 1"
+	broken.Problem = "agent-device's daemon is not answering: exit status 1"
 	p.join(t, broken, "studio-3")
-	unplugged := phones("4B211FDAP000RT")
-	unplugged.Devices[0].Problem = "adb reports it as unauthorized; accept the prompt on the phone"
-	p.join(t, unplugged, "desk-lab")
+	benched := phones("4B211FDAP000RT")
+	benched.Devices[0].Problem = "benched after failures in a row: its daemon did not start"
+	p.join(t, benched, "desk-lab")
 	ask[protocol.HostInfo](t, p, "PATCH /hosts/mini-1", `{"drained":true}`)
 	look("failing", "overview", "An admin drained it")
 	look("failing", "hosts", "frozen, asleep")
@@ -86,7 +86,7 @@ func (b browser) photograph(t *testing.T, name string) {
 func makeBusy(t *testing.T, p *testPool) []*standInHost {
 	tenants, random := []string{"checkout", "search", "payments"}, rand.New(rand.NewPCG(1, 2))
 	var history []leasing.Event
-	for second := -3600; second < -20; second += 9 {
+	for second := -3600; second < 0; second += 9 {
 		load := 0.6 + 0.4*math.Sin(float64(second)/620)
 		at, held := time.Now().Add(time.Duration(second)*time.Second), time.Duration(load*(90+60*random.Float64()))*time.Second
 		tenant, waited := tenants[random.IntN(5)%3], time.Duration(400+math.Pow(load, 4)*random.ExpFloat64()*9000)*time.Millisecond

@@ -18,7 +18,8 @@ const now = () => Date.now() + skew;
 export const number = (n, digits = 0) => n.toLocaleString('en', { maximumFractionDigits: digits });
 export const counted = (n, noun) => `${number(n)} ${noun}${n === 1 ? '' : 's'}`;
 export const sum = (items, figure) => items.reduce((total, item) => total + figure(item), 0);
-export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1);
+// sentence leaves a first word alone that is a name, such as agent-device or a serial.
+export const sentence = (text) => text?.replace(/^[a-z](?=[a-z]*( |$))/, (letter) => letter.toUpperCase());
 
 export function span(ms) {
   const seconds = Math.max(0, Math.floor(ms / 1000));
