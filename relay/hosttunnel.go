@@ -2,6 +2,7 @@ package relay
 
 import (
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -27,12 +28,15 @@ type hostTunnel struct {
 func (t *hostTunnel) Receive() (message protocol.HostMessage, err error) {
 	err = t.control.Receive(&message)
 	switch {
+	case err == nil:
 	case errors.Is(err, tunnel.ErrBadMessage):
 		t.Close(&protocol.Goodbye{Reason: protocol.GoodbyeRefused, Message: err.Error()})
-	case err != nil && t.Err() != nil:
-		err = t.Err()
-	case err != nil:
-		err = tunnel.ErrPeerClosed
+	case errors.Is(t.Err(), tunnel.ErrSilent):
+		err = errors.New("its tunnel went silent: the machine is frozen, asleep or cut off")
+	case t.Err() == nil || errors.Is(t.Err(), tunnel.ErrPeerClosed):
+		err = errors.New("its tunnel was closed: the host agent has exited, or a proxy hung up")
+	default:
+		err = fmt.Errorf("its tunnel ended: %w", t.Err())
 	}
 	return message, err
 }
