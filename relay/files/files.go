@@ -54,6 +54,8 @@ type Config struct {
 	Metrics *metrics.Metrics
 	// PeerClient reaches the other replicas and authenticates itself to them.
 	PeerClient *http.Client
+	// PublicURL is the relay's address, if its admin has stated it.
+	PublicURL string
 	// Dir holds the cache of builds.
 	Dir string
 	// Space bounds the cache, in bytes. One owner may take half of it.
@@ -183,7 +185,7 @@ func (s *Service) admit(serve handler) http.HandlerFunc {
 			return
 		}
 		s.fail(w, r, err)
-		s.config.Broker.Record(leasing.Event{Kind: leasing.EventRefused, Actor: caller.Actor(), Tenant: caller.Tenant, Reason: refusal.Of(err).Reason})
+		s.config.Broker.Record(refusal.Event(caller, err, w.Header().Get(protocol.HeaderRequestID)))
 	}
 }
 

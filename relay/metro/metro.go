@@ -111,8 +111,11 @@ func (s *Service) refuse(w http.ResponseWriter, r *http.Request, caller auth.Pri
 		// companion waits up to a minute between its tries.
 		w.Header().Set("Retry-After", "1")
 	default:
-		s.config.Logger.Info("refused a Metro request", "route", r.Pattern, "request", w.Header().Get(protocol.HeaderRequestID), "error", err)
-		s.config.Broker.Record(leasing.Event{Kind: leasing.EventRefused, Actor: caller.Actor(), Tenant: caller.Tenant, Reason: refused.Reason})
+		requestID := w.Header().Get(protocol.HeaderRequestID)
+		if refused.Code == protocol.CodeCommandFailed {
+			s.config.Logger.Warn("a Metro request failed", "route", r.Pattern, "request", requestID, "error", err)
+		}
+		s.config.Broker.Record(refusal.Event(caller, err, requestID))
 	}
 	protocol.WriteError(w, refused)
 }

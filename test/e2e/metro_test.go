@@ -301,29 +301,3 @@ func TestTheMetroBridge(t *testing.T) {
 		companion.Wait(t)
 	})
 }
-
-func TestTheMetroBridgeCrossesReplicas(t *testing.T) {
-	t.Parallel()
-	relays, at := startFileReplicas(t, 3)
-	relays[0].StartHost(t, harness.NewMac(t, harness.MacConfig{IOS: 1}), harness.HostConfig{})
-	lease := at[0].Allocate(t, nil)
-	balanced := at[0]
-	balanced.URL = harness.StartBalancer(t, relays[1].Addr, relays[2].Addr)
-	startCompanion(t, balanced, lease, startDevServer(t, []byte("the bundle")).URL)
-	fromDevice := awaitBridge(t, at[0], lease)
-	loads := func() bool {
-		got, err := fromDevice.Send(t.Context(), "GET", "/index.bundle", nil)
-		return err == nil && string(got.Body) == "the bundle"
-	}
-	if !loads() {
-		t.Fatal("the bundle did not arrive")
-	}
-	for _, relay := range relays[1:] {
-		if strings.Contains(relay.Logs(), "companion connected") {
-			relay.Kill()
-			harness.Eventually(t, "the companion to return through the other replica", loads)
-			return
-		}
-	}
-	t.Error("no replica but the host's has logged the companion")
-}

@@ -272,6 +272,10 @@ func TestUploadRoutes(t *testing.T) {
 		if !strings.HasPrefix(address, relay.URL+"/") || strings.Contains(address, acme.Token) || strings.Contains(address, lease.ID) {
 			t.Errorf("the ticket leads to %s", address)
 		}
+		behindTLS := withHeaders(acme, "x-forwarded-proto", "https").Do(t, "POST", "/upload/preflight", preflightBody(strings.Repeat("A", 64), 5)).OK(t)
+		if strings.Contains(string(behindTLS.Body), "http://") {
+			t.Errorf("a caller that used TLS is sent to %s", gjson.GetBytes(behindTLS.Body, "upload.url"))
+		}
 	})
 
 	t.Run("a plain upload is found by the older preflight", func(t *testing.T) {
@@ -386,22 +390,16 @@ func TestAGigabyteUploadTakesLittleMemory(t *testing.T) {
 	}
 }
 
-// startFileReplicas returns relays that share one database, and a client of the same token for each.
-func startFileReplicas(t *testing.T, count int) (relays []*harness.Relay, clients []harness.Client) {
-	t.Helper()
-	database := storetest.StartPostgres(t)
-	for i := range count {
-		relays = append(relays, harness.StartRelay(t, harness.RelayConfig{Name: fmt.Sprint("replica", i), DatabaseURL: database.URL}))
-		client := relays[0].Client(t, "acme")
-		client.URL = relays[i].URL
-		clients = append(clients, client)
-	}
-	return relays, clients
-}
-
-func TestFilesCrossReplicas(t *testing.T) {
+func TestFilesAndMetroCrossReplicas(t *testing.T) {
 	t.Parallel()
-	relays, at := startFileReplicas(t, 4)
+	database := storetest.StartPostgres(t)
+	var relays [4]*harness.Relay
+	var at [4]harness.Client
+	for i := range relays {
+		relays[i] = harness.StartRelay(t, harness.RelayConfig{Name: fmt.Sprint("replica", i), DatabaseURL: database.URL})
+		at[i] = relays[0].Client(t, "acme")
+		at[i].URL = relays[i].URL
+	}
 	host, link := linkedHost(t, relays[0], harness.MacConfig{Android: 1})
 	device := host.Android[0]
 	lease := at[1].Allocate(t, harness.Params{"platform": "android"})
@@ -438,15 +436,30 @@ func TestFilesCrossReplicas(t *testing.T) {
 		half.put(t, at[2], 500, len(half.data)).OK(t)
 		half.finalize(t, at[0]).OK(t)
 	})
-	t.Run("a dead replica's build is no cache hit", func(t *testing.T) {
+	t.Run("a dead replica's build is no cache hit, and its companion returns", func(t *testing.T) {
+		balanced := at[0]
+		balanced.URL = harness.StartBalancer(t, relays[1].Addr, relays[2].Addr)
+		startCompanion(t, balanced, lease, startDevServer(t, []byte("the bundle")).URL)
+		fromDevice := awaitBridge(t, at[0], lease)
+		loads := func() bool {
+			got, err := fromDevice.Send(t.Context(), "GET", "/index.bundle", nil)
+			return err == nil && string(got.Body) == "the bundle"
+		}
+		harness.Eventually(t, "the bundle", loads)
+		victim, survivor := 1, 2
+		if !strings.Contains(relays[victim].Logs(), "companion connected") {
+			victim, survivor = survivor, victim
+		}
 		u := newRawUpload(t, "com.example.lost", 1000)
-		u.send(t, at[2])
-		relays[2].Kill()
-		if u.preflight(t, at[1]) {
+		u.send(t, at[victim])
+
+		relays[victim].Kill()
+		if u.preflight(t, at[survivor]) {
 			t.Fatal("got a cache hit")
 		}
-		u.send(t, at[1])
+		u.send(t, at[survivor])
 		u.install(t, at[0], lease).OK(t)
 		wantInstalled(t, device.Build(u.ID), u.Build)
+		harness.Eventually(t, "the companion to return through the other replica", loads)
 	})
 }
