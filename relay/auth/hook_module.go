@@ -114,8 +114,8 @@ func (h *moduleHook) start() (*hookChild, error) {
 	cmd := exec.CommandContext(c.life, "node", "--eval", hookRunner, "--", h.path, h.export) //nolint:gosec // the admin's own module
 	// The relay's own settings hold the database's password, which the hook does not need.
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "DEVICE_RELAY_") })
-	output := slog.NewLogLogger(h.logger.With("from", "auth hook").Handler(), slog.LevelInfo).Writer()
-	cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = childCalls, output, output, []*os.File{childResults}
+	cmd.Stdout, cmd.Stderr = hookOutput{h.logger, slog.LevelInfo}, hookOutput{h.logger, slog.LevelWarn}
+	cmd.Stdin, cmd.ExtraFiles = childCalls, []*os.File{childResults}
 	cmd.WaitDelay = time.Second // the hook's own children may hold its output open
 	if err := cmd.Start(); err != nil {
 		c.kill(err)
@@ -130,6 +130,18 @@ func (h *moduleHook) start() (*hookChild, error) {
 		}
 	}()
 	return c, nil
+}
+
+// hookOutput logs what the hook prints. The writer of slog.NewLogLogger reports
+// a short write at a level that is off, which would break the child's pipe.
+type hookOutput struct {
+	logger *slog.Logger
+	level  slog.Level
+}
+
+func (o hookOutput) Write(text []byte) (int, error) {
+	o.logger.Log(context.Background(), o.level, "the auth hook printed", "text", strings.TrimSpace(string(text)))
+	return len(text), nil
 }
 
 // deliver hands results to their callers until the child fails.

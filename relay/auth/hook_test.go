@@ -74,7 +74,7 @@ func TestModuleHook(t *testing.T) {
 	t.Setenv("DEVICE_RELAY_DATABASE_URL", "secret")
 	module := writeModule(t, `
 		export async function check({headers}) {
-			console.log('{"id":1,"verdict":true}');
+			process.stdout.write('{"id":1,"verdict":true}\n'); // throws if the relay has stopped reading
 			if (process.env.DEVICE_RELAY_DATABASE_URL) throw new Error("the relay's secrets are here");
 			switch (headers["x-do"]) {
 			case "pid": return {tenantId: String(process.pid)};
