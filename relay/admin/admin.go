@@ -167,7 +167,11 @@ func (s *Service) guard(roles []auth.Role, handle func(*call) error) http.Handle
 		if err == nil {
 			return
 		}
-		if _, worded := errors.AsType[*protocol.Error](err); !worded && c.ctx.Err() == nil {
+		refusal, worded := errors.AsType[*protocol.Error](err)
+		// Every visit to the sign-in page begins with a request that has no token.
+		if worded && refusal.Code == protocol.CodeUnauthorized && refusal.Reason != auth.ReasonTokenMissing {
+			s.recordRefusal(c, refusal)
+		} else if !worded && c.ctx.Err() == nil {
 			s.config.Logger.Error("an admin request failed", "route", r.Pattern,
 				"request", w.Header().Get(protocol.HeaderRequestID), "error", err)
 		}

@@ -87,7 +87,7 @@ func TestWhoMayDoWhat(t *testing.T) {
 	p := newPool(t)
 	caller, _ := p.issue(t, auth.Grant{Tenant: "acme"})
 	joiner, _ := p.issue(t, auth.Grant{Role: auth.RoleHost})
-	lines := []string{"GET /../../metrics"}
+	lines := []string{"GET /metrics"}
 	for _, r := range New(p.Config).routes() {
 		if r.path != "/session" && r.path != "/openapi.yaml" {
 			lines = append(lines, r.method+" "+strings.NewReplacer("{", "", "}", "").Replace(r.path))
@@ -101,14 +101,15 @@ func TestWhoMayDoWhat(t *testing.T) {
 			"nobody": {"", false}, "a host": {joiner, false}, "a tenant": {caller, line == "GET /identity"},
 			"a viewer": {p.viewer, strings.HasPrefix(line, "GET")}, "an admin": {p.admin, true},
 		} {
-			r := p.newRequest(t, c.token, line, "{}")
-			r.URL = r.URL.ResolveReference(r.URL)
-			status := do(t, r).status
+			status := do(t, p.newRequest(t, c.token, line, "{}")).status
 			if refused := status == http.StatusUnauthorized || status == http.StatusForbidden; refused == c.may {
 				t.Errorf("%s by %s: status %d", line, who, status)
 			}
 		}
 	}
+	harness.Eventually(t, "the history to name the viewer who was refused", func() bool {
+		return len(list[protocol.EventInfo](t, p, "/events?kind=request.refused&q=viewer:+PATCH+"+auth.ReasonWrongRole)) > 0
+	})
 }
 
 func TestTheCookieServesOnlyTheDashboardsOwnPage(t *testing.T) {
@@ -169,7 +170,7 @@ func TestBadRequestsNameTheirFault(t *testing.T) {
 			t.Errorf("%.50s %.50s: got %d %s, want a refusal with %q and a hint", c[0], c[1], got.status, got.body, c[2])
 		}
 	}
-	if events := list[protocol.EventInfo](t, p, "/events?q=admin:+"+url.QueryEscape("host.")); len(events) > 0 || len(p.Broker.Tenants()) > 0 {
+	if events := list[protocol.EventInfo](t, p, "/events?kind=host&q=admin:"); len(events) > 0 || len(p.Broker.Tenants()) > 0 {
 		t.Errorf("a refused request changed something: %v %v", events, p.Broker.Tenants())
 	}
 }
@@ -272,7 +273,9 @@ func BenchmarkListings(b *testing.B) {
 			p := newPool(b)
 			p.join(b, simulators(4, numbered("iPhone ", 100)...), numbered("mac-", size)...)
 			for i := range size / 5 {
-				p.running.Go(func() { _, _, _ = p.Broker.Allocate(p.ctx, request("acme", fmt.Sprint(i), leasing.Selector{}), time.Hour) })
+				p.running.Go(func() {
+					_, _, _ = p.Broker.Allocate(p.ctx, request("acme", fmt.Sprint(i), leasing.Selector{}), time.Hour)
+				})
 			}
 			harness.Eventually(b, "the leases", func() bool { return ask[protocol.PoolStatus](b, p, "GET /status", "").Leases["active"] == size/5 })
 			for _, path := range []string{"status", "hosts", "hosts?q=mac-49", "hosts?limit=1000", "devices", "leases", "activity?step=minute"} {

@@ -83,7 +83,7 @@ func TestAStreamEndsWithItsTokenOrItsRelay(t *testing.T) {
 	p := newPool(t)
 	brief, _ := p.issue(t, auth.Grant{Role: auth.RoleViewer, TTL: 6 * time.Second})
 	expiring, lasting := follow(t, p.newRequest(t, brief, "GET /events/stream", "")), follow(t, p.newRequest(t, p.viewer, "GET /events/stream", ""))
-	health := func(path string) int { return do(t, p.newRequest(t, "", "GET /../.."+path, "")).status }
+	health := func(path string) int { return do(t, p.newRequest(t, "", "GET "+path, "")).status }
 	if _, open := expiring(); open || health("/readyz") != http.StatusOK {
 		t.Error("the stream outlived its token, or the relay is not ready")
 	}

@@ -124,8 +124,8 @@ func (p *testPool) join(t testing.TB, inventory protocol.Inventory, names ...str
 	inventory.MixedTenants = true
 	hosts := make([]*standInHost, len(names))
 	for i, name := range names {
-		host := &standInHost{rtt: time.Duration(11+i*7%30) * time.Millisecond, reports: make(chan protocol.HostMessage, 1)}
-		host.ctx, host.hangUp = context.WithCancelCause(p.ctx)
+		ctx, hangUp := context.WithCancelCause(p.ctx)
+		host := &standInHost{time.Duration(11+i*7%30) * time.Millisecond, make(chan protocol.HostMessage, 1), ctx, hangUp}
 		host.reports <- protocol.HostMessage{Inventory: &inventory}
 		hosts[i] = host
 		p.running.Go(func() {
@@ -201,11 +201,14 @@ func (p *testPool) record(t testing.TB, events ...leasing.Event) {
 	harness.Check(t, p.Store.Update(p.ctx, func(tx *store.Tx) error { return tx.AppendEvents(events...) }))
 }
 
-// newRequest takes a line such as "GET /hosts", below the API's root.
+// newRequest takes a line such as "GET /hosts", below the API's root unless the route is the relay's own.
 func (p *testPool) newRequest(t testing.TB, token, line, body string) *http.Request {
 	t.Helper()
 	method, path, _ := strings.Cut(line, " ")
-	r, err := http.NewRequestWithContext(p.ctx, method, p.URL+protocol.RouteAdmin+path, strings.NewReader(body))
+	if !slices.Contains([]string{"/metrics", "/livez", "/readyz"}, path) {
+		path = protocol.RouteAdmin + path
+	}
+	r, err := http.NewRequestWithContext(p.ctx, method, p.URL+path, strings.NewReader(body))
 	harness.Check(t, err)
 	r.Header.Set("Content-Type", "application/json")
 	if token != "" {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/device-relay/device-relay/leasing"
 	"github.com/device-relay/device-relay/protocol"
 	"github.com/device-relay/device-relay/relay/auth"
 )
@@ -15,8 +16,7 @@ import (
 // stops working when the token is revoked.
 const sessionCookie = "device_relay_session"
 
-// admit refuses changes that another site asks a browser for, and then finds
-// who calls, by header or else by cookie.
+// admit refuses changes that another site asks a browser for, and callers without one of the roles.
 func (s *Service) admit(c *call, roles []auth.Role) (err error) {
 	if s.crossSite.Check(c.r) != nil {
 		return &protocol.Error{
@@ -25,15 +25,31 @@ func (s *Service) admit(c *call, roles []auth.Role) (err error) {
 			Hint:    "Use the relay's own dashboard. A proxy in front must pass the Host header on.",
 		}
 	}
-	if roles == nil {
-		return nil
-	}
-	if cookie, missing := c.r.Cookie(sessionCookie); missing == nil && c.r.Header.Get("Authorization") == "" {
-		c.principal, err = s.config.Auth.Check(c.r, cookie.Value, roles...)
-	} else {
-		c.principal, err = s.config.Auth.Require(c.r, roles...)
+	if roles != nil {
+		c.principal, err = s.caller(c.r, roles...)
 	}
 	return err
+}
+
+// caller finds who calls, by header or else by cookie.
+func (s *Service) caller(r *http.Request, roles ...auth.Role) (auth.Principal, error) {
+	if cookie, err := r.Cookie(sessionCookie); err == nil && r.Header.Get("Authorization") == "" {
+		return s.config.Auth.Check(r, cookie.Value, roles...)
+	}
+	return s.config.Auth.Require(r, roles...)
+}
+
+func (s *Service) recordRefusal(c *call, refusal *protocol.Error) {
+	event := leasing.Event{
+		Kind: leasing.EventRefused, Actor: "anonymous", Reason: refusal.Reason,
+		Detail: c.r.Pattern + ", request " + c.w.Header().Get(protocol.HeaderRequestID),
+	}
+	if refusal.Reason == auth.ReasonWrongRole {
+		if who, err := s.caller(c.r, auth.RoleViewer, auth.RoleCaller, auth.RoleHost); err == nil {
+			event.Actor, event.Tenant = who.Actor(), who.Tenant
+		}
+	}
+	s.broker.Record(event)
 }
 
 func (s *Service) signIn(c *call) (err error) {

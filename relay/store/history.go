@@ -91,9 +91,22 @@ func likeLiteral(text string) string {
 
 func scanEvent(rows *sql.Rows) (e leasing.Event, err error) {
 	var at int64
-	err = rows.Scan(&e.ID, &at, &e.Kind, &e.Actor, &e.Tenant, &e.Run, &e.Host, &e.Device, &e.Lease, &e.Reason, &e.Detail, &e.Waited, &e.Held)
-	e.At, e.Waited, e.Held = time.UnixMilli(at), e.Waited*time.Millisecond, e.Held*time.Millisecond
+	err = rows.Scan(&e.ID, &at, &e.Kind, &e.Actor, &e.Tenant, &e.Run, &e.Host, &e.Device, &e.Lease, &e.Reason, &e.Detail,
+		(*millis)(&e.Waited), (*millis)(&e.Held))
+	e.At = time.UnixMilli(at)
 	return e, err
+}
+
+// millis reads a duration from a column of milliseconds.
+type millis time.Duration
+
+func (m *millis) Scan(column any) error {
+	ms, ok := column.(int64)
+	if !ok {
+		return fmt.Errorf("a duration is stored as %T", column)
+	}
+	*m = millis(time.Duration(ms) * time.Millisecond)
+	return nil
 }
 
 // historyBatch is the events that one transaction rolls up or deletes. It is

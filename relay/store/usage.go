@@ -68,9 +68,9 @@ func (s *Store) Usage(ctx context.Context, q UsageQuery) ([]Usage, error) {
 	var rolledUpTo int64
 	stored, err := queryAll(ctx, s.db, func(rows *sql.Rows) (u Usage, err error) {
 		var start int64
-		err = rows.Scan(&rolledUpTo, &start, &u.Tenant, &u.Leases, &u.Unserved, &u.Held, &u.Waited, &u.LongestWait)
+		err = rows.Scan(&rolledUpTo, &start, &u.Tenant, &u.Leases, &u.Unserved,
+			(*millis)(&u.Held), (*millis)(&u.Waited), (*millis)(&u.LongestWait))
 		u.Start = time.UnixMilli(start)
-		u.Held, u.Waited, u.LongestWait = u.Held*time.Millisecond, u.Waited*time.Millisecond, u.LongestWait*time.Millisecond
 		return u, err
 	}, `SELECT event_id, start_at, tenant, leases, unserved, held_ms, waited_ms, longest_wait_ms
 		FROM usage_progress, usage WHERE step_ms = $1 AND start_at >= $2 AND start_at < $3
