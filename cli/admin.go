@@ -4,6 +4,7 @@ import (
 	"context"
 	"flag"
 	"net/url"
+	"slices"
 )
 
 func (a *app) adminCommands() []*command {
@@ -20,6 +21,10 @@ type adminFunc func(ctx context.Context, api *adminAPI, operands []string) error
 func withAPI(flags *flag.FlagSet, run adminFunc) runFunc {
 	target := newRelayFlags(flags)
 	return func(ctx context.Context, operands []string) error {
+		// An unset shell variable must not, say, turn "reserve" into "unreserve".
+		if slices.Contains(operands, "") {
+			return usageErrorf("an argument is empty")
+		}
 		api, err := target.connect()
 		if err != nil {
 			return err

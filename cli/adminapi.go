@@ -26,15 +26,14 @@ const adminTimeout = time.Minute
 
 // relayFlags say how an admin command reaches the pool.
 type relayFlags struct {
-	storeFlags
-	url, caFile   *string
-	allowInsecure *bool
-	token         func() (string, error)
+	dataDir, url, caFile *string
+	allowInsecure        *bool
+	token                func() (string, error)
 }
 
 func newRelayFlags(flags *flag.FlagSet) relayFlags {
 	return relayFlags{
-		storeFlags:    newStoreFlags(flags),
+		dataDir:       flags.String("data-dir", defaultDir("relay"), "the data `directory` of a relay on this machine"),
 		url:           flags.String("relay", "", "the relay's `URL`; on its own machine --data-dir is enough"),
 		token:         secretFlag(flags, "token", "the `token` to show to --relay"),
 		caFile:        flags.String("ca-file", "", "a PEM `file` of the authorities that vouch for --relay"),

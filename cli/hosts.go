@@ -90,10 +90,6 @@ func (a *app) changeHost(ctx context.Context, api *adminAPI, name string, change
 func (a *app) hostChangeSetup(change func(operands []string) protocol.HostChange) func(*flag.FlagSet) runFunc {
 	return func(flags *flag.FlagSet) runFunc {
 		return withAPI(flags, func(ctx context.Context, api *adminAPI, operands []string) error {
-			// An unset shell variable must not turn "reserve" into "unreserve".
-			if operands[len(operands)-1] == "" {
-				return usageErrorf("an argument is empty")
-			}
 			_, err := a.changeHost(ctx, api, operands[0], change(operands))
 			return err
 		})

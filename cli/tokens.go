@@ -91,6 +91,7 @@ type tokenFunc func(ctx context.Context, tokens tokenKeeper, relayURL string, op
 // withTokens finds the pool's tokens. Only a command that mayStartPool creates a database.
 func (a *app) withTokens(flags *flag.FlagSet, mayStartPool bool, run tokenFunc) runFunc {
 	target := newRelayFlags(flags)
+	readDatabaseURL := secretFlag(flags, "database-url", "the `URL` of the pool's PostgreSQL database, for when no relay runs here")
 	return func(ctx context.Context, operands []string) error {
 		api, unreachable := target.connect()
 		if _, err := target.remoteToken(); err != nil || (*target.url != "" && unreachable != nil) {
@@ -99,7 +100,7 @@ func (a *app) withTokens(flags *flag.FlagSet, mayStartPool bool, run tokenFunc) 
 		if *target.url != "" {
 			return run(ctx, remoteTokens{api}, api.url, operands)
 		}
-		databaseURL, err := target.databaseURL()
+		databaseURL, err := readDatabaseURL()
 		if err != nil {
 			return err
 		}

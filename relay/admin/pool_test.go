@@ -172,7 +172,7 @@ func simulators(capacity int, models ...string) protocol.Inventory {
 }
 
 func request(tenant, run string, selector leasing.Selector) leasing.Request {
-	return leasing.Request{Holder: leasing.Holder{Tenant: tenant, Run: run, TokenID: "t1"}, Selector: selector}
+	return leasing.Request{Holder: leasing.Holder{Tenant: tenant, Run: run, TokenID: "t1"}, Selector: selector, TTL: leasing.DefaultLimits().MaxTTL}
 }
 
 func (p *testPool) lease(t testing.TB, tenant, run string, selector leasing.Selector) *leasing.Lease {

@@ -190,6 +190,9 @@ func adminDrains(t *testing.T, pool *harness.Pool) {
 }
 
 func adminExitCodes(t *testing.T, pool *harness.Pool) {
+	if result := pool.TryAdmin(t, "hosts", "reserve", "mac1", ""); result.Code != 2 {
+		t.Errorf("a reservation for nobody: %s", result)
+	}
 	tokenFile := filepath.Join(t.TempDir(), "viewer")
 	harness.Check(t, os.WriteFile(tokenFile, []byte(pool.RoleToken(t, "viewer")+"\r\n"), 0o600))
 	viewer := " --relay " + pool.URL + "/ --token-file " + tokenFile
@@ -217,7 +220,7 @@ func adminTellsFailuresApart(t *testing.T, pool *harness.Pool) {
 	host.Signal(syscall.SIGCONT)
 	pool.WaitHost(t, "mac1", "ready")
 	host.Kill()
-	if closed := reasonOnceOffline(); frozen == "" || closed == "" || frozen == closed {
+	if closed := reasonOnceOffline(); !strings.Contains(frozen, "silent") || closed == "" || frozen == closed {
 		t.Errorf("a frozen host reads %q, and a killed one %q", frozen, closed)
 	}
 	pool.Admin(t, "hosts", "remove", "mac1")
