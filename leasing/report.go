@@ -54,7 +54,12 @@ func (p *Pool) takeInventory(now time.Time, host *Host, inventory *Inventory) {
 	if summary := inventory.summary(); summary != host.summary() {
 		p.hostEvent(now, EventHostChanged, host, host.actor(), summary)
 	}
-	p.changeHost(host, func(h *Host) { h.Inventory = *inventory })
+	p.changeHost(host, func(h *Host) {
+		h.Inventory = *inventory
+		if h.Problem != "" && len(h.Devices) == 0 {
+			h.Devices = host.Devices // it cannot list them just now, and callers should wait for it
+		}
+	})
 }
 
 // summary is what the history tells of an inventory. It leaves out what changes with every lease.
