@@ -94,8 +94,8 @@ func (x *exchange) forward(ctx context.Context) (status int, envelope []byte, er
 	if named, err := protocol.SetMember(envelope, x.id, "error", "data", "details", "relayRequestId"); err == nil {
 		envelope = named
 	}
-	// A host's redirect would send the caller's token elsewhere, and its 409 the command again.
-	if status = reply.Status; status != http.StatusOK && (status < 400 || status > 599 || status == http.StatusConflict) {
+	// Any other status would keep the envelope from the caller. A stream's is always 200.
+	if status = reply.Status; status != http.StatusOK && (status < 400 || status > 599) {
 		status = http.StatusInternalServerError
 	}
 	return status, envelope, nil
@@ -144,20 +144,23 @@ func (x *exchange) collect(reply *call.Reply, guard *guard) ([]byte, error) {
 	}
 }
 
-// passLines sends progress lines on, up to the one with the envelope, which it returns.
-func (x *exchange) passLines(lines []byte, guard *guard) ([]byte, error) {
+// passLines sends progress lines on, up to the one with the envelope, which it
+// returns. Lines that came together leave together.
+func (x *exchange) passLines(lines []byte, guard *guard) (envelope []byte, err error) {
+	x.body = x.body[:0]
 	for line := range bytes.Lines(lines) {
-		progress, envelope, err := guard.checkLine(bytes.TrimSpace(line))
-		if err != nil || envelope != nil {
-			return envelope, err
+		var progress []byte
+		if progress, envelope, err = guard.checkLine(bytes.TrimSpace(line)); err != nil || envelope != nil {
+			break
 		}
 		if progress != nil && x.progress {
-			if err := x.out.sendLine(progress); err != nil {
-				return nil, err
-			}
+			x.body = append(append(x.body, progress...), '\n')
 		}
 	}
-	return nil, nil
+	if err == nil && len(x.body) > 0 {
+		err = x.out.sendLines(x.body)
+	}
+	return envelope, err
 }
 
 // makeRoom grows a full reply buffer, within the limits.
@@ -169,8 +172,13 @@ func (x *exchange) makeRoom() error {
 	if size > maxReply {
 		return errReplyLost(fmt.Sprintf("its answer is larger than %d MiB", maxReply>>20), "Ask for less, for example with snapshot -i or --scope.")
 	}
-	more := min(max(size, 16<<10), maxReply+1-size)
-	if size >= smallReply && !x.replyShare.grow(more) {
+	more := min(size, maxReply+1-size)
+	switch {
+	case size == 0:
+		more = 16 << 10
+	case size < smallReply:
+		more = smallReply - size
+	case !x.replyShare.grow(more):
 		return errReplyLost("the relay is holding too many large answers", "Read answers promptly, and ask for fewer large ones at once.")
 	}
 	x.reply = slices.Grow(x.reply, more)[: size : size+more]

@@ -94,7 +94,8 @@ type exchange struct {
 	lease *leasing.Lease
 	// forwarded is set once a host may have heard of the call; failed, if it says so.
 	forwarded, failed bool
-	// body holds the request as sent and then as rebuilt; reply, the host's answer.
+	// body holds the request as sent, then as rebuilt, then progress on its way out.
+	// reply holds what the host sends.
 	body, reply []byte
 	// bodyShare and replyShare are what those two have taken of their budgets.
 	bodyShare, replyShare share
@@ -109,18 +110,19 @@ func (g *Gateway) serveRPC(w http.ResponseWriter, r *http.Request) {
 		x.failed = true
 		x.fail(err)
 	}
+	written := x.out.close()
 	if x.caller.TokenID != "" && x.command.Name != "" {
 		g.config.Metrics.Command(x.command.Name, time.Since(started), x.failed)
-		g.config.Metrics.Bytes(metrics.RPC, int64(len(x.text))+x.out.written)
+		g.config.Metrics.Bytes(metrics.RPC, int64(len(x.text))+written)
 	}
 }
 
 func (x *exchange) recycle() {
-	x.out.close()
+	x.out.close() // also after a panic
 	x.bodyShare.release()
 	x.replyShare.release()
 	if pool := &x.exchanges; max(cap(x.body), cap(x.reply)) <= smallReply && len(x.text) <= smallBody {
-		*x = exchange{request: x.request.emptied(), body: x.body[:0], reply: x.reply[:0]}
+		*x = exchange{request: x.emptied(), body: x.body[:0], reply: x.reply[:0]}
 		pool.Put(x)
 	}
 }
@@ -197,22 +199,41 @@ func (x *exchange) fail(err error) {
 		return
 	}
 	failure := refusal.Of(x.tellEnd(err))
-	if x.forwarded || failure.Code == protocol.CodeCommandFailed {
-		x.config.Logger.Warn("a call failed", "request", x.id, "command", x.command.Name, "tenant", x.caller.Tenant,
-			"lease", x.handle(), "reason", failure.Reason, "error", err)
+	level := slog.LevelInfo
+	switch {
+	case x.caller.TokenID == "" || failure.Status == http.StatusTooManyRequests:
+		level = slog.LevelDebug // a flood must not fill the log
+	case failure.Code == protocol.CodeCommandFailed:
+		level = slog.LevelWarn
 	}
+	x.config.Logger.Log(x.http.Context(), level, "a call failed", "request", x.id, "command", x.command.Name,
+		"tenant", x.caller.Tenant, "lease", x.handle(), "reason", failure.Reason, "error", loggable(err, failure))
 	if !x.forwarded {
-		event := leasing.Event{Kind: leasing.EventRefused, Actor: "anonymous", Lease: x.handle(), Reason: failure.Reason, Detail: "request " + x.id}
-		if x.caller.TokenID != "" {
-			event.Actor, event.Tenant = x.caller.Actor(), strings.Clone(x.caller.Tenant)
-		}
-		if x.command.Name != "" {
-			event.Detail = x.command.Name + ", " + event.Detail
-		}
-		x.config.Broker.Record(event)
-		x.config.Logger.Debug("refused a call", "request", x.id, "tenant", event.Tenant, "reason", failure.Reason)
+		x.record(failure)
 	}
 	x.answerError(failure)
+}
+
+// loggable is err, unless its words may be the caller's own.
+func loggable(err error, failure *protocol.Error) any {
+	if failure.Code == protocol.CodeCommandFailed {
+		return err
+	}
+	return failure.Code
+}
+
+func (x *exchange) record(failure *protocol.Error) {
+	event := leasing.Event{Kind: leasing.EventRefused, Actor: "anonymous", Reason: failure.Reason, Detail: "request " + x.id}
+	if x.caller.TokenID != "" {
+		event.Actor, event.Tenant = x.caller.Actor(), x.caller.Tenant
+	}
+	if x.lease != nil {
+		event.Lease, event.Run = x.lease.Handle, x.lease.Run
+	}
+	if x.command.Name != "" {
+		event.Detail = x.command.Name + ", " + event.Detail
+	}
+	x.config.Broker.Record(event)
 }
 
 func (x *exchange) handle() string {

@@ -93,7 +93,7 @@ func (g *guard) checkLine(line []byte) (progress, envelope []byte, err error) {
 // an error. Most answers, and nearly all large ones, are only searched.
 func (g *guard) checkAnswer(envelope []byte) (checked []byte, failed bool, err error) {
 	envelope = bytes.TrimSpace(envelope)
-	if g.command.Name != protocol.CommandArtifacts && looksSuccessful(envelope) && g.inert(envelope) {
+	if g.asked == "" && g.command.Name != protocol.CommandArtifacts && looksSuccessful(envelope) && g.inert(envelope) {
 		return envelope, false, nil
 	}
 	if checked, err = g.rewrite(envelope); err != nil {
@@ -102,6 +102,12 @@ func (g *guard) checkAnswer(envelope []byte) (checked []byte, failed bool, err e
 	failed = gjson.GetBytes(checked, "error").IsObject()
 	if !failed && !gjson.GetBytes(checked, "result").IsObject() {
 		return nil, false, errHostReply("it is no JSON-RPC answer")
+	}
+	// The client goes on to read the screenshot at this path, whether or not it downloaded one.
+	if !failed && g.asked != "" && g.command.ArtifactField == "path" {
+		if checked, err = protocol.SetMember(checked, g.asked, "result", "data", "path"); err != nil {
+			return nil, false, errHostReply("its answer has the wrong shape")
+		}
 	}
 	return checked, failed, nil
 }

@@ -4,6 +4,7 @@ import (
 	stdjson "encoding/json"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"strings"
 	"testing"
 
@@ -61,8 +62,12 @@ func TestGuardRewrites(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			if diff := cmp.Diff(asJavaScript(t, []byte(answerOf(`{"artifacts":[{`+id+`,`+c.want+`}]}`))), asJavaScript(t, got)); diff != "" {
+			data := at(asJavaScript(t, got), "result", "data")
+			if diff := cmp.Diff(any([]any{asJavaScript(t, []byte(`{`+id+`,`+c.want+`}`))}), at(data, "artifacts")); diff != "" {
 				t.Error(diff)
+			}
+			if c.command == "screenshot" && at(data, "path") != c.asked {
+				t.Errorf("the screenshot is said to be at %v", at(data, "path"))
 			}
 		})
 	}
@@ -92,7 +97,6 @@ func TestGuardWithholds(t *testing.T) {
 // FuzzGuard reads what the guard lets through as the client would, as a body and
 // as a line of a stream, and checks where it would write.
 func FuzzGuard(f *testing.F) {
-	const asked = "/work/a.png"
 	newGuard := guards(f)
 	escaped := answerOf(`{"\u0061rtifacts":[{"artif\u0061ctId":"a","field":"path","localPath":"/other"},{"artifact\u0049d":"b","fileName":"../x"}]}`)
 	for _, answer := range append([]string{escaped, answerOf(`{"nodes":[]}`)}, withheldAnswers...) {
@@ -100,32 +104,58 @@ func FuzzGuard(f *testing.F) {
 		f.Add(responsePrefix + answer + "}")
 		f.Add(progressPrefix + `"type":"response","response":` + answer + "}")
 	}
-	check := func(t *testing.T, text []byte, path ...string) {
+	f.Fuzz(func(t *testing.T, reply string) {
+		checkReply(t, newGuard("screenshot", "/work/a.png"), reply)
+		checkReply(t, newGuard("snapshot", ""), reply)
+	})
+}
+
+func TestGuardConfinesRandomArtifacts(t *testing.T) {
+	const tries = 5000
+	g := randomJSON{rand.New(rand.NewPCG(3, 4)), [][]string{
+		{"artifactId", `"a"`}, {"artifactId", `"a"`, "null"}, {"field", `"path"`, `"other"`},
+		{"localPath fileName LocalPath", `"/other"`, `"../x"`, `""`, "null"}, {"artifacts", "[]"},
+	}}
+	newGuard, downloads := guards(t), 0
+	for range tries {
+		answer := answerOf(`{"artifacts":[{` + g.object(0) + `}]}`)
+		downloads += checkReply(t, newGuard("snapshot", ""), answer) + checkReply(t, newGuard("screenshot", "/work/a.png"), responsePrefix+answer+"}")
+	}
+	if downloads < tries/4 {
+		t.Errorf("%d downloads in %d replies, which tests too little", downloads, tries)
+	}
+}
+
+// checkReply returns the number of files that the client would download.
+func checkReply(t *testing.T, g *guard, reply string) (downloads int) {
+	check := func(text []byte, path ...string) {
 		var parsed any
 		if stdjson.Unmarshal(text, &parsed) != nil {
 			return // the client reports an invalid response
 		}
 		entries, _ := at(parsed, append(path, "result", "data", "artifacts")...).([]any)
 		for _, entry := range entries {
-			id, downloads := at(entry, "artifactId").(string)
+			id, fetched := at(entry, "artifactId").(string)
+			if !fetched {
+				continue
+			}
+			downloads++
 			name, _ := at(entry, "fileName").(string)
 			ours := at(entry, "localPath") == nil && strings.HasPrefix(name, "agent-device-"+testHandle) && !strings.ContainsAny(name, `/\`)
-			if downloads && (!strings.HasPrefix(id, testHandle+".") || (at(entry, "localPath") != asked && !ours)) {
+			if !strings.HasPrefix(id, testHandle+".") || (!ours && (g.asked == "" || at(entry, "localPath") != g.asked)) {
 				t.Fatalf("the client would download %v", entry)
 			}
 		}
 	}
-	f.Fuzz(func(t *testing.T, reply string) {
-		g := newGuard("screenshot", asked)
-		answer, _, _ := g.checkAnswer([]byte(reply))
-		check(t, answer)
-		progress, envelope, _ := g.checkLine([]byte(reply))
-		check(t, progress, "response")
-		answer, _, _ = g.checkAnswer(envelope)
-		for line := range strings.Lines(responsePrefix + string(answer) + "}") {
-			check(t, []byte(line), "response")
-		}
-	})
+	answer, _, _ := g.checkAnswer([]byte(reply))
+	check(answer)
+	progress, envelope, _ := g.checkLine([]byte(reply))
+	check(progress, "response")
+	answer, _, _ = g.checkAnswer(envelope)
+	for line := range strings.Lines(responsePrefix + string(answer) + "}") {
+		check([]byte(line), "response")
+	}
+	return downloads
 }
 
 // BenchmarkGuard compares the search of a 200 KB snapshot with rewriting it.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	stdjson "encoding/json"
 	"fmt"
+	"math/rand/v2"
 	"strings"
 	"testing"
 	"time"
@@ -177,33 +178,85 @@ func FuzzRead(f *testing.F) {
 		}
 	}
 	reused := new(request)
-	f.Fuzz(func(t *testing.T, body string) {
-		*reused = reused.emptied()
-		r := reused
-		if r.read([]byte(body)) != nil || r.refused != nil {
-			return
+	f.Fuzz(func(t *testing.T, body string) { checkReading(t, reused, body) })
+}
+
+// randomJSON makes objects of the names that matter, with escapes and duplicates,
+// which a fuzzer that works on bytes is slow to find.
+type randomJSON struct {
+	*rand.Rand
+	// shapes has, for each name, the values to choose from. "{}" and "[]" are filled at random.
+	shapes [][]string
+}
+
+func (g randomJSON) object(depth int) string {
+	var all []string
+	for range g.IntN(max(1, 6-depth)) {
+		shape := g.shapes[g.IntN(len(g.shapes))]
+		names := strings.Fields(shape[0])
+		name, v := names[g.IntN(len(names))], shape[1+g.IntN(len(shape)-1)]
+		if i := g.IntN(4 * len(name)); i < len(name) {
+			name = fmt.Sprintf(`%s\u%04x%s`, name[:i], name[i], name[i+1:])
 		}
-		sent := asJavaScript(t, []byte(body))
-		if method, _ := sent["method"].(string); strings.HasSuffix(method, ".command") && at(sent, "params", "command") != r.command.Name {
-			t.Fatalf("read the command as %q", r.command.Name)
+		switch v {
+		case "{}":
+			v = "{" + g.object(depth+1) + "}"
+		case "[]":
+			v = "[{" + g.object(depth+1) + "}]"
+		case "[step]":
+			v = `[{"command":" Back","flags":{` + g.object(depth+1) + `},"input":{` + g.object(depth+1) + "}}]"
 		}
-		for _, place := range []any{at(sent, "params"), at(sent, "params", "meta"), at(sent, "params", "flags")} {
-			for key, read := range map[string][]string{"tenant": r.tenants[:], "tenantId": r.tenants[:], "runId": {r.run}, "leaseId": {r.leaseID}} {
-				stated, _ := at(place, key).(string)
-				if stated = strings.TrimSpace(stated); protocol.ValidName(stated) && !strings.EqualFold(stated, read[0]) && stated != read[len(read)-1] {
-					t.Fatalf("%s is %q, but was read as %q", key, stated, read)
-				}
+		all = append(all, `"`+name+`" : `+v)
+	}
+	return strings.Join(all, ",")
+}
+
+func TestReadAgreesWithJavaScript(t *testing.T) {
+	const tries = 20_000
+	g := randomJSON{rand.New(rand.NewPCG(1, 2)), [][]string{
+		{"meta flags", "{}"}, {"input runtime Meta internal clientArtifactPaths", "{}", "null"}, {"batchSteps", "[step]", "[step]", "[]"},
+		{"tenant tenantId TENANTID runId leaseId", `"a"`, `" a "`, `"B"`, `""`, "null"},
+		{"sessionIsolation provider serial udid device deviceKey token daemonAuthToken uploadedArtifactId cwd", `"none"`, "null"},
+		{"shardAll saveScript command retainPaths debug", "false", "null", `"doctor"`},
+	}}
+	reused, admitted := new(request), 0
+	for range tries {
+		if checkReading(t, reused, commandOf(strings.TrimSuffix(`"command":"batch",`+g.object(0), ","))) {
+			admitted++
+		}
+	}
+	if admitted < tries/4 || admitted == tries {
+		t.Errorf("%d of %d were admitted, which tests too little", admitted, tries)
+	}
+}
+
+// checkReading reports whether the body is admitted, and fails if it is then misread.
+func checkReading(t *testing.T, r *request, body string) bool {
+	*r = r.emptied()
+	if r.read([]byte(body)) != nil || r.refused != nil {
+		return false
+	}
+	sent := asJavaScript(t, []byte(body))
+	if method, _ := sent["method"].(string); strings.HasSuffix(method, ".command") && at(sent, "params", "command") != r.command.Name {
+		t.Fatalf("read the command as %q", r.command.Name)
+	}
+	for _, place := range []any{at(sent, "params"), at(sent, "params", "meta"), at(sent, "params", "flags")} {
+		for key, read := range map[string][]string{"tenant": r.tenants[:], "tenantId": r.tenants[:], "runId": {r.run}, "leaseId": {r.leaseID}} {
+			stated, _ := at(place, key).(string)
+			if stated = strings.TrimSpace(stated); protocol.ValidName(stated) && !strings.EqualFold(stated, read[0]) && stated != read[len(read)-1] {
+				t.Fatalf("%s is %q, but was read as %q", key, stated, read)
 			}
 		}
-		params := asJavaScript(t, r.rebuild(nil, testHandle, "ios", "call", ""))["params"]
-		scope := protocol.DaemonScopeOf(testHandle)
-		got := fmt.Sprintln(at(params, "command"), at(params, "meta", "tenantId"), at(params, "meta", "runId"), at(params, "meta", "leaseId"), at(params, "meta", "sessionIsolation"))
-		if want := fmt.Sprintln(r.command.Name, scope.Tenant, scope.Run, scope.LeaseID, "tenant"); got != want {
-			t.Fatalf("the daemon reads %q, want %q", got, want)
-		}
-		forbidKeys(t, at(params, "meta"), "uploadedArtifactId clientArtifactPaths deviceKey clientId leaseProvider leaseBackend cwd")
-		checkRebuiltStep(t, params)
-	})
+	}
+	params := asJavaScript(t, r.rebuild(nil, testHandle, "ios", "call", ""))["params"]
+	scope := protocol.DaemonScopeOf(testHandle)
+	got := fmt.Sprintln(at(params, "command"), at(params, "meta", "tenantId"), at(params, "meta", "runId"), at(params, "meta", "leaseId"), at(params, "meta", "sessionIsolation"))
+	if want := fmt.Sprintln(r.command.Name, scope.Tenant, scope.Run, scope.LeaseID, "tenant"); got != want {
+		t.Fatalf("the daemon reads %q, want %q", got, want)
+	}
+	forbidKeys(t, at(params, "meta"), "uploadedArtifactId clientArtifactPaths deviceKey clientId leaseProvider leaseBackend cwd")
+	checkRebuiltStep(t, params)
+	return true
 }
 
 func checkRebuiltStep(t *testing.T, step any) {

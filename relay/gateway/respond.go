@@ -43,12 +43,12 @@ func (r *responder) keepAlive(stream bool) {
 	defer r.mu.Unlock()
 	if r.timer == nil {
 		r.stream = stream
-		r.timer = time.AfterFunc(keepAliveEvery, func() { _ = r.sendLine(nil) }) // a hang-up cancels the call
+		r.timer = time.AfterFunc(keepAliveEvery, func() { _ = r.sendLines([]byte("\n")) }) // a hang-up cancels the call
 	}
 }
 
-// sendLine sends a progress line, or an empty one, at once.
-func (r *responder) sendLine(line []byte) error {
+// sendLines sends progress lines, or an empty one, at once.
+func (r *responder) sendLines(lines []byte) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.closed {
@@ -63,7 +63,7 @@ func (r *responder) sendLine(line []byte) error {
 		r.w.Header().Set("Content-Type", contentType)
 		r.w.Header().Set("X-Accel-Buffering", "no") // or nginx would hold the lines back
 	}
-	r.write(line, []byte("\n"))
+	r.write(lines)
 	if r.err == nil {
 		r.err = http.NewResponseController(r.w).Flush()
 	}
@@ -101,14 +101,15 @@ func (r *responder) write(parts ...[]byte) {
 	}
 }
 
-// close must come before the handler returns.
-func (r *responder) close() {
+// close must come before the handler returns. It returns the bytes written.
+func (r *responder) close() int64 {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.closed = true
 	if r.timer != nil {
 		r.timer.Stop()
 	}
+	return r.written
 }
 
 type envelope struct {
