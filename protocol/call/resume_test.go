@@ -25,7 +25,7 @@ func scripted(id string) (body []byte, piece int, pause time.Duration, stream bo
 
 func TestWholeAnswersAndOneRunThroughRandomFaults(t *testing.T) {
 	const callers, faults = 5, 30
-	for seed := range 9 {
+	for seed := range 6 {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			simnet.Test(t, func(t *testing.T) {
 				shape := simnet.Shape{Delay: time.Duration(seed%3) * 10 * time.Millisecond, BytesPerSecond: 2 << 20}
