@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"sync"
 	"time"
 
 	"github.com/go-json-experiment/json"
@@ -13,7 +12,8 @@ import (
 )
 
 // Reply is a command's answer. Reading it resumes through dropped tunnels, and
-// gives io.EOF only after the last byte. It must be closed.
+// gives io.EOF only after the last byte. It must be closed, by the goroutine that
+// reads it: another one cancels the call's context instead.
 type Reply struct {
 	// Status is the daemon's HTTP status.
 	Status int
@@ -23,9 +23,7 @@ type Reply struct {
 	client *Client
 	pool   *pool
 	ctx    context.Context
-	cancel context.CancelFunc
 
-	mu sync.Mutex // held by Read and Close; guards the following
 	// request is the last attempt.
 	request request
 	line    line
@@ -46,8 +44,7 @@ type Reply struct {
 }
 
 func begin(ctx context.Context, c *Client, p *pool, command *protocol.Call) (*Reply, error) {
-	r := &Reply{client: c, pool: p, request: request{kind: kindStart, call: *command}, payload: takeBuffer()}
-	r.ctx, r.cancel = context.WithCancel(ctx)
+	r := &Reply{client: c, pool: p, ctx: ctx, request: request{kind: kindStart, call: *command}, payload: takeBuffer()}
 	for r.Status == 0 && r.err == nil {
 		r.next()
 	}
@@ -60,8 +57,6 @@ func begin(ctx context.Context, c *Client, p *pool, command *protocol.Call) (*Re
 }
 
 func (r *Reply) Read(p []byte) (int, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
 	if !r.fill() {
 		return 0, r.err
 	}
@@ -72,8 +67,6 @@ func (r *Reply) Read(p []byte) (int, error) {
 
 // WriteTo spares io.Copy its buffer.
 func (r *Reply) WriteTo(w io.Writer) (written int64, err error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
 	for r.fill() {
 		n, err := w.Write(r.unread)
 		r.unread, written = r.unread[n:], written+int64(n)
@@ -89,9 +82,6 @@ func (r *Reply) WriteTo(w io.Writer) (written int64, err error) {
 
 // Close cancels the command if its reply has not all arrived.
 func (r *Reply) Close() error {
-	r.cancel()
-	r.mu.Lock()
-	defer r.mu.Unlock()
 	if r.err == nil {
 		r.abandon(context.Canceled)
 	}

@@ -160,7 +160,7 @@ func (s *Server) attach(q *request, out *outlet) (*outlet, func()) {
 }
 
 func (s *Server) run(w *Writer, c *protocol.Call) {
-	var err error = hostBusy()
+	var err error
 	defer func() {
 		if p := recover(); p != nil {
 			err = fmt.Errorf("panic: %v", p)
@@ -169,10 +169,12 @@ func (s *Server) run(w *Writer, c *protocol.Call) {
 		s.running.Add(-1)
 		w.finish(err)
 	}()
-	if s.running.Add(1) <= maxRunning {
-		w.confirm()
-		err = s.config.Handle(w.ctx, c, w)
+	if s.running.Add(1) > maxRunning {
+		err = hostBusy()
+		return
 	}
+	w.confirm()
+	err = s.config.Handle(w.ctx, c, w)
 }
 
 // complete notes that the relay has read all that out was given.
