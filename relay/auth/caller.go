@@ -61,6 +61,10 @@ type connectionProfile struct {
 
 func (a *Authority) serveProfile(w http.ResponseWriter, r *http.Request) {
 	p, err := a.Caller(r, nil)
+	if err == nil && a.guessesPlainHTTP(r) {
+		err = invalid("The relay cannot tell at which URL callers reach it, and will not guess a plain http one",
+			"Ask the pool's admin to start it with --public-url, or with --trusted-proxy for the proxy in front.")
+	}
 	if err != nil {
 		protocol.WriteError(w, err)
 		return
@@ -73,4 +77,11 @@ func (a *Authority) serveProfile(w http.ResponseWriter, r *http.Request) {
 	reply.Connection.Profile = connectionProfile{DaemonBaseURL: a.BaseURL(r), DaemonTransport: "http", Tenant: p.Tenant, SessionIsolation: "tenant"}
 	w.Header().Set("Cache-Control", "no-store")
 	protocol.WriteJSON(w, http.StatusOK, reply)
+}
+
+// guessesPlainHTTP reports whether r may have come through a TLS proxy that nobody
+// named. Its client would then send the token in the clear to the URL that we see.
+func (a *Authority) guessesPlainHTTP(r *http.Request) bool {
+	return a.config.PublicURL == "" && !SafeURL(a.BaseURL(r)) &&
+		(!a.config.AllowInsecure || lastValue(r.Header, "X-Forwarded-Proto") == "https")
 }

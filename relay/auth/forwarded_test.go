@@ -1,6 +1,8 @@
 package auth
 
 import (
+	"net/http"
+	"net/http/httptest"
 	"net/netip"
 	"testing"
 )
@@ -22,6 +24,28 @@ func TestForwardedHeadersCountOnlyFromTrustedProxies(t *testing.T) {
 		r.RemoteAddr = c.from
 		if addr, base := a.ClientAddr(r), a.BaseURL(r); addr.String() != c.addr || base != c.base {
 			t.Errorf("%+v gives %s and %s", c, addr, base)
+		}
+	}
+}
+
+func TestProfileNeverGuessesPlainHTTP(t *testing.T) {
+	t.Parallel()
+	s := newStore(t)
+	token, _ := issue(t, openIdle(t, s, Config{}), Grant{Tenant: "acme"})
+	for _, c := range []struct {
+		config Config
+		proto  string
+		status int
+	}{
+		{Config{}, "", http.StatusBadRequest},
+		{Config{AllowInsecure: true}, "https", http.StatusBadRequest},
+		{Config{AllowInsecure: true}, "", http.StatusOK},
+		{Config{PublicURL: "https://relay.test"}, "https", http.StatusOK},
+	} {
+		recorder := httptest.NewRecorder()
+		openIdle(t, s, c.config).serveProfile(recorder, request("GET /", token, "X-Forwarded-Proto", c.proto))
+		if recorder.Code != c.status {
+			t.Errorf("%+v gives %s", c, recorder.Body)
 		}
 	}
 }
