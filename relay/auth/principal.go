@@ -2,7 +2,6 @@ package auth
 
 import (
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/device-relay/device-relay/protocol"
@@ -22,13 +21,6 @@ const (
 	// RoleEnrolled is one host's own credential.
 	RoleEnrolled Role = "enrolled"
 	RoleReplica  Role = "replica"
-)
-
-const (
-	// placeholderTenant is what `agent-device connect proxy` sends when its user names none.
-	placeholderTenant = "proxy"
-	// maxTenantLength is agent-device's own limit.
-	maxTenantLength = 128
 )
 
 // LocalActor is an admin on the relay's own machine, and the TokenID of [Authority.LocalAdminToken].
@@ -79,7 +71,7 @@ func (p Principal) UploadOwner() string {
 // which may be empty. The result is empty if an any-tenant token names none.
 func (p Principal) TenantFor(claimed string) (string, error) {
 	switch {
-	case claimed == "" || claimed == placeholderTenant || claimed == p.Tenant || p.Attested:
+	case claimed == "" || claimed == protocol.PlaceholderTenant || claimed == p.Tenant || p.Attested:
 		return p.Tenant, nil
 	case p.AnyTenant && p.Tenant == "":
 		return claimed, CheckTenant(claimed)
@@ -91,12 +83,11 @@ func (p Principal) TenantFor(claimed string) (string, error) {
 
 // CheckTenant refuses a name that no tenant may have.
 func CheckTenant(name string) error {
-	if name == placeholderTenant {
+	if name == protocol.PlaceholderTenant {
 		return invalid(`No tenant may be called "proxy", which agent-device sends when its user names none`, "Choose another name.")
 	}
-	const allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
-	if name == "" || len(name) > maxTenantLength || strings.Trim(name, allowed) != "" {
-		return invalid(fmt.Sprintf("%.128q is not a tenant's name", name), "Use 1 to 128 letters, digits, dots, underscores and hyphens.")
+	if !protocol.ValidName(name) {
+		return invalid(fmt.Sprintf("%.128q is not a tenant's name", name), "Use "+protocol.NameRule+".")
 	}
 	return nil
 }
