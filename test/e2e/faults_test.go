@@ -50,7 +50,6 @@ type heldTap struct {
 	rig *faultRig
 	// before counts the taps that the device had been sent.
 	before int
-	hangUp context.CancelFunc
 
 	done  chan struct{}
 	reply harness.Reply
@@ -62,10 +61,11 @@ func (r *faultRig) tapsSent() int { return len(r.host.Calls("input tap")) }
 func (r *faultRig) holdTap(t *testing.T) *heldTap {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), 2*harness.Patience)
-	tap := &heldTap{rig: r, before: r.tapsSent(), hangUp: cancel, done: make(chan struct{})}
+	tap := &heldTap{rig: r, before: r.tapsSent(), done: make(chan struct{})}
 	r.device.Hold()
 	go func() {
 		defer close(tap.done)
+		defer cancel()
 		tap.reply, tap.err = r.lease.Client.TryCall(ctx, "command", r.lease.Params("press", "10", "10"))
 	}()
 	harness.Eventually(t, "the tap to reach the device", func() bool {
