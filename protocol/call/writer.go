@@ -3,6 +3,7 @@ package call
 import (
 	"context"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
@@ -43,6 +44,10 @@ type Writer struct {
 	// output is the reply from the offset base on. Its bytes never change.
 	output []byte
 	base   uint64
+	// borrowed is the pooled buffer that a large output starts in. It may go back
+	// only while no frame is in the making, which framing counts.
+	borrowed *[]byte
+	framing  int
 	// failure is the JSON of the error that follows the output.
 	failure             []byte
 	finished, discarded bool
@@ -112,6 +117,11 @@ func (w *Writer) Write(p []byte) (int, error) {
 				w.room.Wait()
 			}
 			continue
+		}
+		if w.borrowed == nil && len(w.output)+n >= ackEvery {
+			w.borrowed = takeBuffer()
+			*w.borrowed = slices.Grow(*w.borrowed, 2*maxPart)
+			w.output = append(*w.borrowed, w.output...)
 		}
 		w.output = append(w.output, p[written:written+n]...)
 		w.server.kept.Add(int64(n))
@@ -199,9 +209,11 @@ func (w *Writer) send(atLeast int) (wrote bool) {
 			head.flags |= flagEnd
 		}
 		out.answered, out.headed, wrote = true, head.status != 0, true
+		w.framing++
 		w.mu.Unlock()
 		err := out.write(head, payload)
 		w.mu.Lock()
+		w.framing--
 		if err != nil || head.flags&flagEnd != 0 {
 			return true
 		}
@@ -251,7 +263,10 @@ func (w *Writer) discard() {
 		_ = w.out.stream.Close()
 	}
 	w.drop(w.base + uint64(len(w.output)))
-	w.output, w.out, w.discarded = nil, nil, true
+	if w.borrowed != nil && w.framing == 0 {
+		returnBuffer(w.borrowed)
+	}
+	w.output, w.borrowed, w.out, w.discarded = nil, nil, nil, true
 }
 
 func (out *outlet) acknowledge(offset uint64) {
