@@ -130,6 +130,8 @@ func (x *exchange) recycle() {
 // serve answers the call, unless it returns an error.
 func (x *exchange) serve() error {
 	if err := x.receive(); err != nil {
+		// Otherwise the server would wait for the rest of the body before it answers.
+		x.out.w.Header().Set("Connection", "close")
 		return err
 	}
 	if err := x.read(x.body); err != nil {
@@ -223,10 +225,7 @@ func loggable(err error, failure *protocol.Error) any {
 }
 
 func (x *exchange) record(failure *protocol.Error) {
-	event := leasing.Event{Kind: leasing.EventRefused, Actor: "anonymous", Reason: failure.Reason, Detail: "request " + x.id}
-	if x.caller.TokenID != "" {
-		event.Actor, event.Tenant = x.caller.Actor(), x.caller.Tenant
-	}
+	event := refusal.Event(x.caller, failure, x.id)
 	if x.lease != nil {
 		event.Lease, event.Run = x.lease.Handle, x.lease.Run
 	}

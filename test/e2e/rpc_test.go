@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
@@ -212,4 +213,35 @@ func TestATenantAtItsLimitHoldsUpNobody(t *testing.T) {
 	beta.Call(t, "command", harness.Params{"command": "devices"}).OK(t)
 	stop()
 	harness.Eventually(t, "the tenant to be served again", func() bool { return lease.Command(t, "devices").Error == nil })
+}
+
+func TestLargeBodiesOfOneAddressAreBounded(t *testing.T) {
+	t.Parallel()
+	client := harness.StartRelay(t, harness.RelayConfig{}).Client(t, "acme")
+	large := harness.Params{"command": "devices", "note": strings.Repeat("x", 1_000_000)}
+	body := harness.Envelope("command", large)
+	// Nine of these are more than one address may have in flight. Each lacks its last byte.
+	statuses := make(chan string, 9)
+	var senders []net.Conn
+	for range cap(statuses) {
+		conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", strings.TrimPrefix(client.URL, "http://"))
+		harness.Check(t, err)
+		senders = append(senders, conn)
+		go fmt.Fprintf(conn, "POST /rpc HTTP/1.1\r\nHost: relay\r\nContent-Length: %d\r\n\r\n%s", len(body)+1, body)
+		go func() {
+			status, _ := bufio.NewReader(conn).ReadString('\n')
+			statuses <- status
+		}()
+	}
+	if status := <-statuses; !strings.Contains(status, "429") {
+		t.Errorf("the first answer is %q", status)
+	}
+	client.Call(t, "command", harness.Params{"command": "devices"}).OK(t)
+	for _, conn := range senders {
+		harness.Check(t, conn.Close())
+	}
+	harness.Eventually(t, "large bodies to be taken again", func() bool {
+		reply, err := client.TryCall(t.Context(), "command", large)
+		return err == nil && reply.Error == nil
+	})
 }
