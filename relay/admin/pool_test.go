@@ -122,24 +122,30 @@ func (p *testPool) join(t testing.TB, inventory protocol.Inventory, names ...str
 	t.Helper()
 	inventory.OS, inventory.Arch, inventory.Version, inventory.AgentDeviceVersion = "darwin", "arm64", "v1.0.0", "0.21.36"
 	inventory.MixedTenants = true
-	hosts := make([]*standInHost, len(names))
-	for i, name := range names {
-		ctx, hangUp := context.WithCancelCause(p.ctx)
-		host := &standInHost{time.Duration(11+i*7%30) * time.Millisecond, make(chan protocol.HostMessage, 1), ctx, hangUp}
-		host.reports <- protocol.HostMessage{Inventory: &inventory}
-		hosts[i] = host
-		p.running.Go(func() {
-			if record, err := p.Broker.Enrol(p.ctx, name, "local"); err == nil {
+	var hosts []*standInHost
+	// A slow machine cannot commit a thousand hosts at once within the broker's timeout.
+	for batch := range slices.Chunk(names, 50) {
+		for _, name := range batch {
+			ctx, hangUp := context.WithCancelCause(p.ctx)
+			host := &standInHost{time.Duration(11+len(hosts)*7%30) * time.Millisecond, make(chan protocol.HostMessage, 1), ctx, hangUp}
+			host.reports <- protocol.HostMessage{Inventory: &inventory}
+			hosts = append(hosts, host)
+			p.running.Go(func() {
+				record, err := p.Broker.Enrol(p.ctx, name, "local")
+				if err != nil {
+					t.Errorf("enrol %s: %v", name, err)
+					return
+				}
 				p.Broker.ServeHost(p.ctx, record.ID, "instance", host)
-			}
+			})
+		}
+		harness.Eventually(t, "the hosts to be online", func() bool {
+			return !slices.ContainsFunc(batch, func(name string) bool {
+				host, ok := p.Broker.HostByName(name)
+				return !ok || !host.Online()
+			})
 		})
 	}
-	harness.Eventually(t, "the hosts to be online", func() bool {
-		return !slices.ContainsFunc(names, func(name string) bool {
-			host, ok := p.Broker.HostByName(name)
-			return !ok || !host.Online()
-		})
-	})
 	return hosts
 }
 
