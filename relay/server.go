@@ -93,8 +93,7 @@ func (s *Server) listen(ctx context.Context, db *store.Store) error {
 	if err != nil {
 		return err
 	}
-	// Tunnels have heartbeats and callers' connections time out, so TCP's own probes would only cost system calls.
-	listener, err := (&net.ListenConfig{KeepAlive: -1}).Listen(ctx, "tcp", s.config.Listen)
+	listener, err := listenTCP(ctx, s.config.Listen)
 	if err != nil {
 		return fmt.Errorf("%w; choose another address with --listen", err)
 	}
@@ -105,6 +104,14 @@ func (s *Server) listen(ctx context.Context, db *store.Store) error {
 	}
 	s.peerClient = newPeerClient(security.Peer, s.auth)
 	return nil
+}
+
+// listenTCP leaves out what costs system calls on each of the CLI's many connections.
+// Tunnels have heartbeats and idle connections time out, so TCP need not probe.
+func listenTCP(ctx context.Context, address string) (net.Listener, error) {
+	config := net.ListenConfig{KeepAlive: -1}
+	config.SetMultipathTCP(false)
+	return config.Listen(ctx, "tcp", address)
 }
 
 func (s *Server) assemble(ctx context.Context, db *store.Store) (err error) {
@@ -138,7 +145,7 @@ func (s *Server) assemble(ctx context.Context, db *store.Store) (err error) {
 }
 
 func (s *Server) admitLocalAdmins(ctx context.Context) (err error) {
-	if s.local, err = new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0"); err != nil {
+	if s.local, err = listenTCP(ctx, "127.0.0.1:0"); err != nil {
 		return fmt.Errorf("listen for admins on this machine: %w", err)
 	}
 	dataDir := s.config.Store.DataDir
