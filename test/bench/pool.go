@@ -135,7 +135,7 @@ func measureAdmin(b *bench, t harness.T) {
 			for _, command := range []string{"status", "hosts list", "devices list"} {
 				b.timeRounds(pool.name+": "+command, func() { server.Admin(t, strings.Fields(command)...) })
 			}
-			b.timePages(t, server.Relay, pool.name+": the dashboard's requests", "/", "/api/v1/status", "/api/v1/activity", "/api/v1/hosts", "/api/v1/leases", "/api/v1/queue")
+			b.timePages(t, server.Relay, pool.name+": the dashboard's page, status, activity and three listings", "/", "/api/v1/status", "/api/v1/activity", "/api/v1/hosts", "/api/v1/leases", "/api/v1/queue")
 			b.timePages(t, server.Relay, pool.name+": /metrics", "/metrics")
 		}
 	})
