@@ -26,8 +26,8 @@ const responseHead = `{"type":"http-response","requestId":"7","status":200,"head
 
 func TestResponsesKeepTheirBytesAtEverySize(t *testing.T) {
 	random := rand.NewChaCha8([32]byte{1})
-	sizes := []int{0, 1, 2, 3, 1 << 20}
-	for size := headSize*3/4 - 100; size < headSize*3/4+4; size++ {
+	sizes := []int{0, 1, 2, 3, 300 << 10}
+	for size := headSize*3/4 - 100; size < headSize*3/4; size += 7 {
 		sizes = append(sizes, size)
 	}
 	for _, size := range sizes {

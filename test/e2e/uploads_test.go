@@ -289,6 +289,18 @@ func TestUploadRoutes(t *testing.T) {
 		}
 	})
 
+	t.Run("a plain upload completes a broken direct one", func(t *testing.T) {
+		u := newRawUpload(t, "com.example.fallback", 100<<10)
+		u.preflight(t, acme)
+		wantOffset(t, u.put(t, acme, 0, 5000), 5000)
+		reply, err := withHeaders(whole, "x-artifact-hash", u.Sum, leaseHeader, lease.ID).Send(t.Context(), "POST", "/upload", io.MultiReader(bytes.NewReader(u.data)))
+		harness.Check(t, err)
+		if got := gjson.GetBytes(reply.OK(t).Body, "uploadId").Str; got != u.id {
+			t.Errorf("got the id %s, want %s", got, u.id)
+		}
+		harness.Eventually(t, "the host to have it before any install", func() bool { return hasFileOfSize(host.StateDir, int64(len(u.data))) })
+	})
+
 	t.Run("bad input", func(t *testing.T) {
 		sum := strings.Repeat("b", 64)
 		for body, words := range map[string]string{
