@@ -26,7 +26,7 @@ const (
 	// remindEvery is how often a failure that has not changed is logged again.
 	remindEvery = 10 * time.Minute
 	// firstScanWait is how long the first report waits for the devices to be known.
-	firstScanWait = 10 * time.Second
+	firstScanWait = time.Minute
 	// farewellWait is how long a stopping host waits to hear that its last report arrived.
 	farewellWait = 2 * time.Second
 )
@@ -73,7 +73,8 @@ func (l *link) Run(ctx context.Context) error {
 	}
 }
 
-// awaitFirstScan keeps a host that has just started from looking empty or broken.
+// awaitFirstScan keeps a host that has just started from looking empty, which
+// would fail the requests that are waiting for its devices.
 func (l *link) awaitFirstScan(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, firstScanWait)
 	defer cancel()
@@ -81,7 +82,7 @@ func (l *link) awaitFirstScan(ctx context.Context) {
 		return
 	}
 	select {
-	case <-l.devices.Changed():
+	case <-l.devices.Scanned():
 	case <-ctx.Done():
 	}
 }

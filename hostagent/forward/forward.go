@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -154,7 +155,7 @@ func (f *Forwarder) explain(err error, attempt string) *protocol.Error {
 
 // lostAnswer is a command that may or may not have run.
 func lostAnswer(cause error) error {
-	return errors.Join(&protocol.Error{
+	return fmt.Errorf("%w: %w", &protocol.Error{
 		Code: protocol.CodeCommandFailed, Reason: "DAEMON_LOST",
 		Message: "The lease's daemon stopped before it had answered, so it is not known whether the command ran",
 		Hint:    "Nothing was retried. The next command says whether the lease has ended.",
