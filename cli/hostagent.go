@@ -120,8 +120,8 @@ func hostKnobs(daemonEnv []string) (capacity int, err error) {
 			continue
 		}
 		switch name {
-		case "AGENT_DEVICE_LEASE_TTL_MS", "AGENT_DEVICE_LEASE_MIN_TTL_MS", "AGENT_DEVICE_LEASE_MAX_TTL_MS":
-			return 0, fmt.Errorf("%s has no effect on a host, since the relay keeps the leases' time: unset it here and set it on the relay", name)
+		case "AGENT_DEVICE_LEASE_TTL_MS", "AGENT_DEVICE_LEASE_MIN_TTL_MS", "AGENT_DEVICE_LEASE_MAX_TTL_MS", "AGENT_DEVICE_HTTP_AUTH_HOOK":
+			return 0, fmt.Errorf("%s has no effect on a host, since the relay admits callers and times their leases: unset it here and set it on the relay", name)
 		case "AGENT_DEVICE_MAX_SIMULATOR_LEASES":
 			if capacity, err = strconv.Atoi(value); err != nil || capacity < 0 {
 				return 0, fmt.Errorf("%s must be a whole number of leases, not %q", name, value)

@@ -90,7 +90,7 @@ func (d *Daemon) Post(ctx context.Context, body []byte) (*Reply, error) {
 		unread := err != nil && d.rpc.closedUnread(conn, err)
 		var response *http.Response
 		if err == nil {
-			response, err = http.ReadResponse(conn.reader, nil)
+			response, err = http.ReadResponse(conn.reader, nil) //nolint:bodyclose // closing would drain it; Reply closes the connection
 		}
 		if err == nil {
 			return &Reply{

@@ -5,6 +5,7 @@ import (
 	"compress/gzip"
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -37,6 +38,7 @@ func (f *Forwarder) Open(ctx context.Context, download protocol.Download) (*File
 	return nil, f.explain(err, "read the file")
 }
 
+//nolint:bodyclose // the File owns the body
 func (f *Forwarder) open(ctx context.Context, download protocol.Download) (*File, error) {
 	var response *http.Response
 	var err error
@@ -138,7 +140,7 @@ func (f *Forwarder) maskArchive(dst io.Writer, src io.Reader) error {
 	in, out := tar.NewReader(unzipped), tar.NewWriter(zipped)
 	for {
 		header, err := in.Next()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			if err := out.Close(); err != nil {
 				return err
 			}

@@ -2,6 +2,7 @@ package forward
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -76,7 +77,7 @@ func (f *Forwarder) rewriteSources(body []byte, keepNames bool) ([]byte, error) 
 	encoder := jsontext.NewEncoder(&out, jsontext.AllowInvalidUTF8(true))
 	for {
 		token, err := decoder.ReadToken()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return out.Bytes(), nil
 		}
 		if err == nil {
