@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"io"
+	"runtime"
+	"runtime/debug"
 	"sync"
 	"time"
 
@@ -37,8 +39,11 @@ func (l *link) keepBulk(calls *tunnel.Session) {
 		unneeded := l.awaitLeases(open, false)
 		_ = session.Close()
 		streams.Wait()
-		if !unneeded {
-			sleep(ctx, quickRetry/10)
+		if sleep(ctx, quickRetry/10) && unneeded && !l.leases.anyLive() {
+			// An idle host allocates too little to collect its transfers' buffers for
+			// many minutes. Pooled ones take two collections.
+			runtime.GC()
+			debug.FreeOSMemory()
 		}
 	}
 }
