@@ -37,12 +37,16 @@ type link struct {
 	logger *slog.Logger
 	relay  *relay
 	calls  *call.Server
+	// unscanned is the problem that the devices have until they are first looked for.
+	unscanned string
 	// enrolment is replaced when the relay renews the credential.
 	enrolment atomic.Pointer[Enrolment]
 }
 
+// newLink must be called before the devices' manager runs.
 func newLink(a *agent, r *relay) *link {
-	return &link{agent: a, logger: a.config.Logger, relay: r}
+	_, _, unscanned := a.devices.Offers()
+	return &link{agent: a, logger: a.config.Logger, relay: r, unscanned: unscanned}
 }
 
 // Run joins, then dials for ever.
@@ -81,9 +85,15 @@ func (l *link) awaitFirstScan(ctx context.Context) {
 	if _, err := l.listing.await(ctx); err != nil {
 		return
 	}
-	select {
-	case <-l.devices.Scanned():
-	case <-ctx.Done():
+	// Cleaning after a crash also signals a change, and may come first.
+	for ctx.Err() == nil {
+		if _, _, problem := l.devices.Offers(); problem != l.unscanned {
+			return
+		}
+		select {
+		case <-l.devices.Changed():
+		case <-ctx.Done():
+		}
 	}
 }
 
