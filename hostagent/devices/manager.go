@@ -180,6 +180,7 @@ func (m *Manager) tend(ctx context.Context) time.Time {
 
 // Offers returns the host's devices and how many virtual ones may be leased at
 // once (0 is no limit). If it has none to give, problem says why and what to do.
+// Until the first scan has ended, problem says that.
 func (m *Manager) Offers() (devices []protocol.Device, capacity int, problem string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
