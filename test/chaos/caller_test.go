@@ -38,7 +38,7 @@ func (c *caller) work(working context.Context, t *testing.T) {
 			time.Sleep(time.Duration(c.random.IntN(200)) * time.Millisecond)
 		}
 		j.release.from = time.Now()
-		if reply, ok = c.insist(t, "lease.release", harness.Params{"leaseId": j.lease.ID}, t.Context()); !ok {
+		if _, ok = c.insist(t, "lease.release", harness.Params{"leaseId": j.lease.ID}, t.Context()); !ok {
 			return
 		}
 		j.release.to = time.Now()
