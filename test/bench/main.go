@@ -39,9 +39,11 @@ func sections() []section {
 		{"idle", "Idle hosts", measureIdle},
 		{"jobs", "The real CLI and daemon at 50 ms and 50 Mbit/s", measureJobs},
 		{"features", "Replies, progress and files on loopback", measureFeatures},
+		{"metro", "Metro from the device's side, on loopback", measureMetro},
 		{"queue", "Allocation in a full pool", measureQueue},
 		{"admin", "Listings and history", measureAdmin},
 		{"replicas", "Two replicas on PostgreSQL", measureReplicas},
+		{"scaling", "The cost of a host and of a lease on PostgreSQL", measureScaling},
 	}
 }
 

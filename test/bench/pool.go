@@ -1,13 +1,14 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"net/http"
+	"net/http/httptest"
 	"slices"
 	"strings"
 	"sync"
-	"testing"
 	"time"
 
 	"github.com/tidwall/gjson"
@@ -16,7 +17,6 @@ import (
 	"github.com/device-relay/device-relay/leasing"
 	"github.com/device-relay/device-relay/protocol"
 	"github.com/device-relay/device-relay/relay/store"
-	"github.com/device-relay/device-relay/relay/store/storetest"
 	"github.com/device-relay/device-relay/test/harness"
 )
 
@@ -48,6 +48,31 @@ func measureFeatures(b *bench, t harness.T) {
 		b.transfer(t, r, "1 GB", 1e9, "")
 		if r.name == ours {
 			b.record(measure{name: "relay's memory after those, MB"}, ours, memoryKB(r.relay.PID())/1e3)
+		}
+	}
+}
+
+// measureMetro fetches from the device's side, through agent-device's own companion.
+// The server stands in for a Metro that has its bundle cached.
+func measureMetro(b *bench, t harness.T) {
+	files := map[string][]byte{"/status": []byte("packager-status:running"), "/index.bundle": snapshotData(scaled(b, 50_000_000))}
+	metro := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _, _ = w.Write(files[r.URL.Path]) }))
+	t.Cleanup(metro.Close)
+	r := b.start(t, ours, nil)
+	harness.StartCompanion(t, r.lease.Client, r.lease, metro.URL)
+	ways := map[string]harness.Client{direct: {URL: metro.URL}, ours: harness.AwaitBridge(t, r.lease.Client, r.lease)}
+	for _, row := range []struct {
+		name, path string
+		count      int
+	}{{"a small request", "/status", 100}, {"a 50 MB bundle", "/index.bundle", 1}} {
+		for range b.rounds * row.count {
+			for name, way := range ways {
+				var reply harness.Reply
+				b.record(measure{name: row.name + ", ms"}, name, millis(timed(func() { reply = way.Do(t, http.MethodGet, row.path, "") })))
+				if !bytes.Equal(reply.Body, files[row.path]) {
+					t.Fatalf("%s: %s gave %d other bytes", name, row.path, len(reply.Body))
+				}
+			}
 		}
 	}
 }
@@ -135,7 +160,9 @@ func measureAdmin(b *bench, t harness.T) {
 			for _, command := range []string{"status", "hosts list", "devices list"} {
 				b.timeRounds(pool.name+": "+command, func() { server.Admin(t, strings.Fields(command)...) })
 			}
-			b.timePages(t, server.Relay, pool.name+": the dashboard's page, status, activity and three listings", "/", "/api/v1/status", "/api/v1/activity", "/api/v1/hosts", "/api/v1/leases", "/api/v1/queue")
+			b.timePages(t, server.Relay, pool.name+": the data of the dashboard's overview",
+				"/api/v1/status", "/api/v1/activity?step=minute", "/api/v1/leases?limit=5", "/api/v1/queue?limit=5", "/api/v1/events?limit=5")
+			b.timePages(t, server.Relay, pool.name+": the data of its page of devices", "/api/v1/status", "/api/v1/devices?limit=50")
 			b.timePages(t, server.Relay, pool.name+": /metrics", "/metrics")
 		}
 	})
@@ -200,41 +227,3 @@ func writeHistory(t harness.T, dataDir string, events int) {
 	}
 	harness.Check(t, db.TidyHistory(ctx, 2*span))
 }
-
-func measureReplicas(b *bench, t harness.T) {
-	config := harness.RelayConfig{DatabaseURL: storetest.StartPostgres(testingT{t: t}).URL}
-	near := &rig{name: ours}
-	near.startRelay(t, startTLSRelay(t, config), nil)
-	config.Flags, config.HTTP = near.relay.certificate.Flags(), near.relay.certificate.HTTP
-	other := harness.StartRelay(t, config)
-	far := *near
-	far.addr = strings.TrimPrefix(plainClient(t, other, harness.DefaultTenant).URL, "http://")
-	far.pids = func() (server, agent []int) {
-		server, agent = near.pids()
-		return append(server, other.PID()), agent
-	}
-	harness.Eventually(t, "the other replica to answer", far.answers)
-	alone := load{exchanges: only(near.tap()), length: scaled(b, 500*time.Millisecond)}
-	many := alone
-	many.callers = 64
-	for range b.rounds {
-		here, there := near.run(t, alone).percentile(50), far.run(t, alone).percentile(50)
-		b.record(measure{name: "a call at the host's replica, p50 µs"}, ours, micros(here))
-		b.record(measure{name: "what the hop adds, p50 µs", goal: "under 1000"}, ours, micros(there-here))
-		b.record(measure{name: "a call at the host's replica, 64 at once, CPU µs"}, ours, micros(near.run(t, many).cpu))
-		b.record(measure{name: "a call over the hop, 64 at once, CPU µs"}, ours, micros(far.run(t, many).cpu))
-		b.transfer(t, &far, "200 MB over the hop", 200e6, "")
-	}
-}
-
-// testingT lets a program use what was written for tests. It has the methods that storetest calls.
-type testingT struct {
-	testing.TB
-	t harness.T
-}
-
-func (t testingT) Helper()                           {}
-func (t testingT) Cleanup(f func())                  { t.t.Cleanup(f) }
-func (t testingT) Errorf(format string, args ...any) { t.t.Errorf(format, args...) }
-func (t testingT) Fatal(args ...any)                 { t.t.Fatalf("%s", fmt.Sprint(args...)) }
-func (t testingT) Skip(args ...any)                  { t.Fatal(args...) }

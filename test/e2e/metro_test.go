@@ -142,36 +142,6 @@ func awaitMessage(t *testing.T, socket *websocket.Conn, words string) {
 	}
 }
 
-func metroScope(lease harness.Lease) string {
-	return fmt.Sprintf(`{"tenantId":%q,"runId":%q,"leaseId":%q}`, lease.Tenant, lease.Run, lease.ID)
-}
-
-// startCompanion runs agent-device's own companion, as its CLI would, beside the server at local.
-func startCompanion(t *testing.T, c harness.Client, lease harness.Lease, local string) *harness.Process {
-	t.Helper()
-	cli, err := filepath.EvalSymlinks(harness.AgentDevice(t, harness.Current))
-	harness.Check(t, err)
-	env := harness.Env(t, harness.TempDir(t))
-	for name, value := range map[string]string{
-		"SERVER_BASE_URL": c.URL, "BEARER_TOKEN": c.Token, "LOCAL_BASE_URL": local, "REGISTER_PATH": "/api/metro/companion/register",
-		"SCOPE_TENANT_ID": lease.Tenant, "SCOPE_RUN_ID": lease.Run, "SCOPE_LEASE_ID": lease.ID,
-	} {
-		env = append(env, "AGENT_DEVICE_COMPANION_TUNNEL_"+name+"="+value)
-	}
-	script := filepath.Join(filepath.Dir(cli), "../dist/src/internal/companion-tunnel.js")
-	return harness.Start(t, harness.Command{Name: "companion", Args: []string{harness.Node(t), script, "--agent-device-run-metro-companion"}, Env: env})
-}
-
-// awaitBridge asks as the CLI does, and returns a client on the device's side.
-func awaitBridge(t *testing.T, c harness.Client, lease harness.Lease) (fromDevice harness.Client) {
-	t.Helper()
-	harness.Eventually(t, "the companion to connect", func() bool {
-		fromDevice.URL = gjson.GetBytes(c.Do(t, "POST", "/api/metro/bridge", metroScope(lease)).Body, "data.base_url").Str
-		return fromDevice.URL != ""
-	})
-	return fromDevice
-}
-
 // startDevServer serves a bundle and echoes everything else, to try sizes that would take Metro minutes.
 func startDevServer(t *testing.T, bundle []byte) *httptest.Server {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -213,8 +183,8 @@ func TestTheMetroBridge(t *testing.T) {
 
 	companionClient := acme
 	companionClient.Token = pool.NewToken(t, "--tenant", "acme", "--note", "companion")
-	companion := startCompanion(t, companionClient, lease, server.URL)
-	fromDevice := awaitBridge(t, acme, lease)
+	companion := harness.StartCompanion(t, companionClient, lease, server.URL)
+	fromDevice := harness.AwaitBridge(t, acme, lease)
 
 	t.Run("the lease has left the other tenant's host", func(t *testing.T) {
 		harness.Eventually(t, "its old device to be clean", func() bool { return len(pool.Leases(t)) == 2 })
@@ -267,12 +237,12 @@ func TestTheMetroBridge(t *testing.T) {
 		asBeta, otherRun := lease, lease
 		asBeta.Tenant, otherRun.Run = "beta", neighbour.Run
 		for _, route := range []string{"/api/metro/bridge", "/api/metro/companion/register"} {
-			wantRefusal(t, beta.Do(t, "POST", route, metroScope(lease)), http.StatusUnauthorized, "")
-			wantRefusal(t, beta.Do(t, "POST", route, metroScope(asBeta)), http.StatusUnauthorized, "")
-			wantRefusal(t, acme.Do(t, "POST", route, metroScope(otherRun)), http.StatusUnauthorized, "")
+			wantRefusal(t, beta.Do(t, "POST", route, harness.MetroScope(lease)), http.StatusUnauthorized, "")
+			wantRefusal(t, beta.Do(t, "POST", route, harness.MetroScope(asBeta)), http.StatusUnauthorized, "")
+			wantRefusal(t, acme.Do(t, "POST", route, harness.MetroScope(otherRun)), http.StatusUnauthorized, "")
 			wantRefusal(t, acme.Do(t, "POST", route, `{"leaseId":"`+lease.ID+`"}`), http.StatusBadRequest, "runId")
 		}
-		address := gjson.GetBytes(acme.Do(t, "POST", "/api/metro/companion/register", metroScope(lease)).OK(t).Body, "data.ws_url").Str
+		address := gjson.GetBytes(acme.Do(t, "POST", "/api/metro/companion/register", harness.MetroScope(lease)).OK(t).Body, "data.ws_url").Str
 		if strings.Contains(address, lease.ID) || strings.Contains(address, acme.Token) {
 			t.Errorf("the address holds a secret: %s", address)
 		}
@@ -290,7 +260,7 @@ func TestTheMetroBridge(t *testing.T) {
 		}
 		server.Close()
 		harness.Eventually(t, "word that Metro has stopped", wantText("Metro did not answer"))
-		wantRefusal(t, acme.Do(t, "POST", "/api/metro/bridge", metroScope(lease)), http.StatusServiceUnavailable, "Metro companion is not connected")
+		wantRefusal(t, acme.Do(t, "POST", "/api/metro/bridge", harness.MetroScope(lease)), http.StatusServiceUnavailable, "Metro companion is not connected")
 
 		companion.Signal(syscall.SIGSTOP)
 		harness.Eventually(t, "word that the sandbox is silent", wantText("stopped answering"))

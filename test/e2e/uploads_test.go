@@ -451,8 +451,8 @@ func TestFilesAndMetroCrossReplicas(t *testing.T) {
 	t.Run("a dead replica's build is no cache hit, and its companion returns", func(t *testing.T) {
 		balanced := at[0]
 		balanced.URL = harness.StartBalancer(t, relays[1].Addr, relays[2].Addr)
-		startCompanion(t, balanced, lease, startDevServer(t, []byte("the bundle")).URL)
-		fromDevice := awaitBridge(t, at[0], lease)
+		harness.StartCompanion(t, balanced, lease, startDevServer(t, []byte("the bundle")).URL)
+		fromDevice := harness.AwaitBridge(t, at[0], lease)
 		loads := func() bool {
 			got, err := fromDevice.Send(t.Context(), "GET", "/index.bundle", nil)
 			return err == nil && string(got.Body) == "the bundle"
