@@ -222,3 +222,20 @@ func TestRemovedHostEndsLeasesAndWaits(t *testing.T) {
 		t.Errorf("its name was not freed: %q", name)
 	}
 }
+
+func TestRunsLastDeviceIsRemembered(t *testing.T) {
+	w := newWorld(t)
+	w.addDevices("a", emulator("1"))
+	lease := w.Lease(w.ask("acme", android()))
+	known := func(tenant string) bool { return w.EndedOn(tenant, lease.Run, "android:mobile:1") != nil }
+	if known("acme") {
+		t.Error("a live lease counts as ended")
+	}
+	w.release(lease.ID)
+	if !known("acme") || known("beta") {
+		t.Errorf("known to its tenant: %v, to another: %v", known("acme"), known("beta"))
+	}
+	if w.Forget(w.now.Add(2 * time.Hour)); known("acme") {
+		t.Error("it is never forgotten")
+	}
+}

@@ -26,6 +26,7 @@ type Pool struct {
 	unfinished map[string]*Lease // by handle
 	newest     map[string]*Lease // by id
 	repeats    map[repeatKey]*Lease
+	endedOn    map[runDevice]*Lease
 	lastSeq    int64
 	waiting    int
 	virtual    int // live leases of simulators and emulators
@@ -44,13 +45,17 @@ type Pool struct {
 
 type repeatKey struct{ tenant, key string }
 
+type runDevice struct{ tenant, run, deviceKey string }
+
+func (l *Lease) runDevice() runDevice { return runDevice{l.Tenant, l.Run, l.DeviceKey()} }
+
 // NewPool returns an empty pool that draws its ids from random.
 func NewPool(limits Limits, random io.Reader) *Pool {
 	return &Pool{
 		limits: limits, random: random,
 		hosts: map[string]*hostEntry{}, hostNames: map[string]*hostEntry{}, tenants: map[string]*tenantEntry{},
 		leases: map[string]*Lease{}, unfinished: map[string]*Lease{}, newest: map[string]*Lease{},
-		repeats:      map[repeatKey]*Lease{},
+		repeats: map[repeatKey]*Lease{}, endedOn: map[runDevice]*Lease{},
 		changedHosts: map[string]*Host{}, changedTenants: map[string]*Tenant{}, changedLeases: map[string]*Lease{},
 	}
 }
@@ -124,6 +129,9 @@ func (p *Pool) indexLease(lease *Lease) {
 	if lease.RepeatKey != "" {
 		keepNewest(p.repeats, repeatKey{lease.Tenant, lease.RepeatKey}, lease)
 	}
+	if !lease.Live() && lease.DeviceID != "" {
+		keepNewest(p.endedOn, lease.runDevice(), lease)
+	}
 	keepIf(p.unfinished, lease, lease.State != Ended)
 	keepIf(tenant.live, lease, lease.Live())
 	if lease.Installed && lease.Seq >= tenant.lastBuildSeq {
@@ -176,6 +184,12 @@ func keepNewest[K comparable](index map[K]*Lease, key K, lease *Lease) {
 	}
 }
 
+func dropNewest[K comparable](index map[K]*Lease, key K, lease *Lease) {
+	if index[key] == lease {
+		delete(index, key)
+	}
+}
+
 func keepIf(index map[string]*Lease, lease *Lease, keep bool) {
 	if keep {
 		index[lease.Handle] = lease
@@ -191,12 +205,9 @@ func (p *Pool) Forget(now time.Time) {
 			continue
 		}
 		delete(p.leases, handle)
-		if p.newest[lease.ID] == lease {
-			delete(p.newest, lease.ID)
-		}
-		if key := (repeatKey{lease.Tenant, lease.RepeatKey}); p.repeats[key] == lease {
-			delete(p.repeats, key)
-		}
+		dropNewest(p.newest, lease.ID, lease)
+		dropNewest(p.repeats, repeatKey{lease.Tenant, lease.RepeatKey}, lease)
+		dropNewest(p.endedOn, lease.runDevice(), lease)
 		tenant := p.tenants[lease.Tenant]
 		if tenant.records--; tenant.records == 0 && !tenant.configured {
 			delete(p.tenants, lease.Tenant)

@@ -17,6 +17,12 @@ func (p *Pool) LeaseByHandle(handle string) *Lease { return p.leases[handle] }
 // LeaseByRepeatKey returns the tenant's newest record with the key, in any state, or nil.
 func (p *Pool) LeaseByRepeatKey(tenant, key string) *Lease { return p.repeats[repeatKey{tenant, key}] }
 
+// EndedOn returns the run's newest lease that has ended on the device with this key,
+// or nil. The device's own id may have gone with it, but its offer has not.
+func (p *Pool) EndedOn(tenant, run, deviceKey string) *Lease {
+	return p.endedOn[runDevice{tenant, run, deviceKey}]
+}
+
 // Leases returns the unfinished leases, oldest first.
 func (p *Pool) Leases() []*Lease { return sortedLeases(p.unfinished) }
 

@@ -84,6 +84,11 @@ func (b *Broker) LeasesOf(tenant string) []*leasing.Lease {
 	return read(b, func(view *leasing.Pool) []*leasing.Lease { return view.LeasesOf(tenant) })
 }
 
+// EndedOn returns a lease of the run that has ended on the device with this key, or nil.
+func (b *Broker) EndedOn(tenant, run, deviceKey string) *leasing.Lease {
+	return read(b, func(view *leasing.Pool) *leasing.Lease { return view.EndedOn(tenant, run, deviceKey) })
+}
+
 // Explain says what a lease that is not granted yet waits for.
 func (b *Broker) Explain(handle string) string {
 	return read(b, func(view *leasing.Pool) string { return view.Explain(handle) })
