@@ -12,6 +12,7 @@ var (
 	ErrNoHost        = errors.New("no such host")
 	ErrHostDuplicate = errors.New("another machine is connected with this host's credential")
 	ErrQueueFull     = errors.New("too many requests are waiting for a device")
+	ErrTooManyWaits  = errors.New("too many of the tenant's requests have left the queue without a device in the last hour")
 	ErrHeld          = errors.New("a person has taken over the device")
 	ErrTooManyHolds  = errors.New("the lease has too many takeovers")
 )

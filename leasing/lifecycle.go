@@ -18,10 +18,11 @@ func (p *Pool) Request(now time.Time, r Request, replica string) (lease *Lease, 
 	if known := p.repeated(r); known != nil {
 		return p.changeLease(known, func(l *Lease) { l.RenewedAt, l.TTL = now, cmp.Or(r.TTL, l.TTL) }), true, nil
 	}
-	if p.waiting >= p.limits.MaxWaiters || p.peekTenant(r.Tenant).waiting >= p.limits.MaxTenantWaiters {
-		return nil, false, ErrQueueFull
+	key := lineKey{selector: r.Selector}
+	if err := p.checkRoom(r.Tenant, key); err != nil {
+		return nil, false, err
 	}
-	if err := p.checkServable(r.Tenant, lineKey{selector: r.Selector}); err != nil {
+	if err := p.checkServable(r.Tenant, key); err != nil {
 		return nil, false, err
 	}
 	id := r.ProposedID

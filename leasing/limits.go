@@ -39,6 +39,8 @@ func (l Limits) Validate() error {
 		return errors.New("the default lease TTL must lie between the least and the greatest")
 	case l.HostGrace <= 0 || l.StartTimeout <= 0:
 		return errors.New("the hosts' grace period and start timeout must be positive")
+	case l.MaxWaiters <= 0 || l.MaxTenantWaiters <= 0:
+		return errors.New("the queue's limits must be positive")
 	}
 	return nil
 }

@@ -175,6 +175,7 @@ func (p *Pool) count(tenant *tenantEntry, lease *Lease, delta int) {
 			p.virtual += delta
 		}
 	case Cleaning, Ended:
+		tenant.unserved += delta * oneIf(lease.HostID == "")
 	}
 }
 
@@ -209,6 +210,7 @@ func (p *Pool) Forget(now time.Time) {
 		dropNewest(p.repeats, repeatKey{lease.Tenant, lease.RepeatKey}, lease)
 		dropNewest(p.endedOn, lease.runDevice(), lease)
 		tenant := p.tenants[lease.Tenant]
+		p.count(tenant, lease, -1)
 		if tenant.records--; tenant.records == 0 && !tenant.configured {
 			delete(p.tenants, lease.Tenant)
 		}

@@ -69,6 +69,28 @@ func (p *Pool) indexWaiter(tenant *tenantEntry, old, lease *Lease) {
 	}
 }
 
+// unservedPerPlace is how many waits that came to nothing a tenant may have on record
+// for each of its places in the queue. Without a bound, asking in a loop would fill the memory.
+const unservedPerPlace = 25
+
+// checkRoom refuses a request that would have to wait, if the queue has no room for it.
+func (p *Pool) checkRoom(tenantName string, key lineKey) error {
+	tenant, full := p.peekTenant(tenantName), ErrQueueFull
+	if tenant.unserved/unservedPerPlace >= p.limits.MaxTenantWaiters {
+		full = ErrTooManyWaits
+	} else if p.waiting < p.limits.MaxWaiters && tenant.waiting < p.limits.MaxTenantWaiters {
+		return nil
+	}
+	l, err := newLine(tenant, key)
+	if err != nil {
+		return err
+	}
+	if fits, _ := p.survey(l); !fits || tenant.atQuota() {
+		return full
+	}
+	return nil
+}
+
 // checkServable refuses a request that no enrolled host could serve.
 func (p *Pool) checkServable(tenantName string, key lineKey) error {
 	l, err := newLine(p.peekTenant(tenantName), key)

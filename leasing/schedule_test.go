@@ -177,3 +177,31 @@ func TestLimitsAndReservations(t *testing.T) {
 	w.expect(overQuota, "a/3")
 	w.expect(overCap, "waiting")
 }
+
+func TestFullQueueStillGrantsAFreeDevice(t *testing.T) {
+	w := newWorld(t, func(l *leasing.Limits) { l.MaxWaiters = 1 })
+	w.addDevices("a", emulator("1"), phone("P"))
+	w.ask("acme", leasing.Selector{ID: "1"})
+	w.ask("acme", leasing.Selector{ID: "1"})
+	w.expect(w.ask("beta", android()), "a/P")
+	if _, err := w.request("beta", android()); !errors.Is(err, leasing.ErrQueueFull) {
+		t.Errorf("with nothing free: %v", err)
+	}
+}
+
+func TestAskingInALoopIsBounded(t *testing.T) {
+	w := newWorld(t, func(l *leasing.Limits) { l.MaxTenantWaiters = 1 })
+	w.addDevices("a", emulator("1"))
+	w.ask("beta", android())
+	for range 25 {
+		w.release(w.ask("acme", android()))
+	}
+	if _, err := w.request("acme", android()); !errors.Is(err, leasing.ErrTooManyWaits) {
+		t.Errorf("the next request: %v", err)
+	}
+	w.addDevices("b", emulator("1"))
+	w.expect(w.ask("acme", android()), "b/1")
+	w.expect(w.ask("beta", android()), "waiting")
+	w.Forget(w.now.Add(2 * time.Hour))
+	w.expect(w.ask("acme", android()), "waiting")
+}

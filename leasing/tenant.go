@@ -25,7 +25,9 @@ type tenantEntry struct {
 	live       map[string]*Lease
 	// records counts its leases in any state; held, those that count against its quota.
 	records, held, waiting int
-	lines                  map[lineKey]*line
+	// unserved counts its remembered leases that never left the queue.
+	unserved int
+	lines    map[lineKey]*line
 	// claims are its waiters that have claimed a host, by handle.
 	claims        map[string]*Lease
 	lastBuildHost string

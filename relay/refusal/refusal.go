@@ -51,6 +51,10 @@ func Of(err error) *protocol.Error {
 			Status: http.StatusTooManyRequests, Code: protocol.CodeDeviceInUse, Reason: ReasonQueueFull, Retriable: true,
 			Message: "Too many requests are waiting for a device", Hint: "Start fewer jobs at once, or try again later.",
 		}
+	case errors.Is(err, leasing.ErrTooManyWaits):
+		refused := Of(leasing.ErrQueueFull)
+		refused.Message, refused.Hint = sentence(err.Error()), "Wait in the queue instead of asking again and again. A free device is still granted."
+		return refused
 	case errors.Is(err, leasing.ErrHeld):
 		return &protocol.Error{
 			Status: http.StatusLocked, Code: protocol.CodeDeviceInUse, Reason: ReasonHeld, Retriable: true,
