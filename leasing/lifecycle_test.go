@@ -239,3 +239,13 @@ func TestRunsLastDeviceIsRemembered(t *testing.T) {
 		t.Error("it is never forgotten")
 	}
 }
+
+func TestSecondDrainIsNoNews(t *testing.T) {
+	w := newWorld(t)
+	host := w.addDevices("a")
+	w.TakeChanges()
+	w.check(errors.Join(w.Drain(w.now, host, true, "test"), w.Drain(w.now, host, true, "test")))
+	if _, events := w.TakeChanges(); len(events) != 1 {
+		t.Errorf("the history has %v", events)
+	}
+}

@@ -96,6 +96,9 @@ func (p *Pool) Drain(now time.Time, id string, drained bool, actor string) error
 	if !ok {
 		return ErrNoHost
 	}
+	if drained && host.Drained {
+		return nil
+	}
 	kind := EventHostDrained
 	if !drained {
 		kind = EventHostUndrained
