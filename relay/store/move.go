@@ -5,7 +5,6 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 )
 
@@ -70,13 +69,5 @@ func insertRows(to *Tx, table string, columns []string, values []any) error {
 	if len(values) == 0 {
 		return nil
 	}
-	var tuples []string
-	for first := 0; first < len(values); first += len(columns) {
-		marks := make([]string, len(columns))
-		for i := range marks {
-			marks[i] = "$" + strconv.Itoa(first+i+1)
-		}
-		tuples = append(tuples, "("+strings.Join(marks, ", ")+")")
-	}
-	return to.exec(`INSERT INTO `+table+` (`+strings.Join(columns, ", ")+`) VALUES `+strings.Join(tuples, ", "), values...)
+	return to.exec(`INSERT INTO `+table+` (`+strings.Join(columns, ", ")+`) `+valuesClause(len(values), len(columns)), values...)
 }

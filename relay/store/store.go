@@ -6,6 +6,8 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"strconv"
+	"strings"
 	"time"
 )
 
@@ -130,27 +132,43 @@ func (tx *Tx) exec(query string, args ...any) error {
 	return err
 }
 
-// execEach runs one statement for each item, and parses it only once.
+// maxValues bounds one statement, since SQLite parses long lists of parameters slowly.
+const maxValues = 250
+
+// execEach runs an INSERT of one row for each item. Items must differ in their
+// keys: many share a statement, to spare round trips while the pool is locked.
 func execEach[T any](tx *Tx, query string, items []T, arguments func(T) ([]any, error)) error {
-	if len(items) == 0 {
-		return nil
-	}
-	tx.advance()
-	statement, err := tx.tx.PrepareContext(tx.ctx, query)
-	if err != nil {
-		return err
-	}
-	defer statement.Close()
-	for _, item := range items {
-		args, err := arguments(item)
+	head, tail, _ := strings.Cut(query, "VALUES (")
+	_, tail, _ = strings.Cut(tail, ")")
+	var values []any
+	for i, item := range items {
+		tx.advance()
+		row, err := arguments(item)
 		if err != nil {
 			return err
 		}
-		if _, err := statement.ExecContext(tx.ctx, args...); err != nil {
+		if values = append(values, row...); i < len(items)-1 && len(values)+len(row) <= maxValues {
+			continue
+		}
+		if err := tx.exec(head+valuesClause(len(values), len(row))+tail, values...); err != nil {
 			return err
 		}
+		values = values[:0]
 	}
 	return nil
+}
+
+// valuesClause has count parameters, in rows of width.
+func valuesClause(count, width int) string {
+	clause := []byte("VALUES ($1")
+	for i := 1; i < count; i++ {
+		separator := ", $"
+		if i%width == 0 {
+			separator = "), ($"
+		}
+		clause = strconv.AppendInt(append(clause, separator...), int64(i+1), 10)
+	}
+	return string(clause) + ")"
 }
 
 // querier is a database or a transaction.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -140,4 +141,22 @@ func TestBackupAndMove(t *testing.T) {
 	if err := s.CopyTo(t.Context(), target); err == nil || !strings.Contains(err.Error(), "holds a pool already") {
 		t.Fatalf("a second copy: %v", err)
 	}
+}
+
+func TestManyDevicesChangeHandsInOneCommit(t *testing.T) {
+	t.Parallel()
+	storetest.Each(t, func(t *testing.T, open func() *store.Store) {
+		s := open()
+		var first, second []*leasing.Lease
+		for i := range 123 {
+			device := strconv.Itoa(i)
+			first = append(first, leaseOn("old"+device, device, leasing.Active))
+			second = append(second, leaseOn("new"+device, device, leasing.Reserving), leaseOn("old"+device, device, leasing.Ended))
+		}
+		succeed(t, putLeases(t, s, first...))
+		succeed(t, putLeases(t, s, second...))
+		if records, _ := recordsSince(t, s, 1); len(records.Leases) != len(second) {
+			t.Errorf("%d of %d records were written", len(records.Leases), len(second))
+		}
+	})
 }
