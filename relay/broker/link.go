@@ -38,6 +38,8 @@ type link struct {
 	hostID string
 	tunnel Tunnel
 	epoch  int64
+	// rttNotedAt is the writer's.
+	rttNotedAt time.Time
 
 	// mu guards telling and stale. At most one goroutine tells, and only while there is news.
 	mu             sync.Mutex

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"net/http"
 	"slices"
 	"sync"
@@ -26,9 +27,11 @@ const (
 	renewalLag = 4 * tick
 	// replicaSilence is how long a replica may miss its ticks before it counts as dead.
 	replicaSilence = 10 * time.Second
-	// commitTimeout bounds a caller's wait for a store that hangs. Reading a whole
-	// pool may take longer.
-	commitTimeout, loadTimeout = 5 * time.Second, time.Minute
+	// hangTimeout bounds each step of a transaction. A bound on the whole would fail
+	// a large one again and again. A relay that starts has more patience.
+	hangTimeout, startTimeout = 5 * time.Second, time.Minute
+	// rttEvery keeps unsteady links from having their hosts' records written all the time.
+	rttEvery = 30 * time.Second
 	// reloadAfter is well within the time for which ended leases stay in the store.
 	reloadAfter = 30 * time.Minute
 	forgetEvery = time.Minute
@@ -39,8 +42,11 @@ const (
 type writer struct {
 	draft *leasing.Pool
 	// revision is the store's revision that the view has reached.
-	revision               int64
-	resumedAt, forgottenAt time.Time
+	revision int64
+	// took is how long the last transaction that worked held the lock.
+	took time.Duration
+	// stalledAt and resumedAt are the ends of the last short and long gap between transactions.
+	stalledAt, resumedAt, forgottenAt time.Time
 }
 
 // change is one caller's part of a transaction. If apply fails, it has changed nothing.
@@ -180,36 +186,55 @@ type outcome struct {
 }
 
 func (b *Broker) commit(ctx context.Context, batch []*change, ticked bool) error {
-	last := b.health.Load()
-	reload, timeout := time.Since(last.syncedAt) > reloadAfter, commitTimeout
+	last, patience := b.health.Load(), hangTimeout
 	if last.syncedAt.IsZero() {
-		timeout = loadTimeout
+		patience = startTimeout
 	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	watchdog := time.AfterFunc(patience, func() { cancel(fmt.Errorf("the database gave no answer for %s", patience)) })
+	defer watchdog.Stop()
 
 	var out *outcome
 	err := b.config.Store.Update(ctx, func(tx *store.Tx) error {
+		tx.Progress = func() { watchdog.Reset(patience) }
+		tx.Progress()
 		out = &outcome{health: health{storeTime: tx.Now, syncedAt: time.Now()}, replicas: b.Replicas()}
-		if err := b.readTheirs(tx, out, reload); err != nil {
+		if err := b.readTheirs(tx, out, time.Since(last.syncedAt) > reloadAfter); err != nil {
 			return err
 		}
-		if last.err != nil || tx.Now.Sub(last.storeTime) > commitTimeout {
-			// Nobody could renew or reconnect meanwhile, or the clock has jumped.
-			b.writer.draft.Resume(tx.Now)
-			b.writer.resumedAt = tx.Now
-		}
-		return b.decide(tx, out, batch, ticked)
+		b.allowForGap(last, tx.Now)
+		// After a failure, the waits that could not be ended must not be granted first.
+		return b.decide(tx, out, batch, ticked || last.err != nil)
 	})
 	if err != nil {
+		err = errors.Join(err, context.Cause(ctx))
 		b.fail(last, err, out != nil)
 		return err
 	}
 	if last.err != nil {
 		b.config.Logger.Info("the database works again")
 	}
+	b.writer.took = time.Since(out.health.syncedAt)
 	b.publish(out)
 	return nil
+}
+
+// allowForGap keeps the time since the last transaction from counting against
+// those who could not write meanwhile.
+func (b *Broker) allowForGap(last *health, now time.Time) {
+	w, gap := &b.writer, now.Sub(last.storeTime)
+	if gap > renewalLag/2 {
+		w.stalledAt = now
+	}
+	if last.err != nil || gap > hangTimeout {
+		w.resumedAt = now
+	}
+	// Nobody could renew or reconnect, or the clock has jumped. A commit that was only
+	// slow is no such time, and writing every lease would make the next one slower.
+	if last.err != nil || gap-w.took > hangTimeout {
+		w.draft.Resume(now)
+	}
 }
 
 func (b *Broker) readTheirs(tx *store.Tx, out *outcome, reload bool) (err error) {
@@ -259,6 +284,7 @@ func (b *Broker) decide(tx *store.Tx, out *outcome, batch []*change, ticked bool
 	for _, c := range batch {
 		if c.apply != nil {
 			c.err = c.apply(draft, tx.Now)
+			tx.Progress()
 		}
 	}
 	draft.Schedule(tx.Now)
@@ -306,7 +332,14 @@ func (b *Broker) sweep(draft *leasing.Pool, now time.Time, replicas []store.Repl
 		}
 	}
 	for hostID, link := range b.links {
-		draft.NoteRTT(hostID, link.epoch, link.tunnel.RTT())
+		if rtt := link.tunnel.RTT(); rtt > 0 && now.Sub(link.rttNotedAt) > rttEvery {
+			link.rttNotedAt = now
+			draft.NoteRTT(hostID, link.epoch, rtt)
+		}
+	}
+	lag := b.renewalLag()
+	if lag > 0 && now.Sub(b.writer.stalledAt) < lag {
+		lag = replicaSilence // the others were held up too, and have renewals to write
 	}
 	draft.Sweep(now, leasing.Facts{
 		ReplicaLives: func(id string) bool {
@@ -314,7 +347,7 @@ func (b *Broker) sweep(draft *leasing.Pool, now time.Time, replicas []store.Repl
 		},
 		Awaited:      func(l *leasing.Lease) bool { return l.Replica != b.self.ID || b.awaited[l.ID] != nil },
 		TokenRevoked: b.config.TokenRevoked,
-		RenewalLag:   b.renewalLag(),
+		RenewalLag:   lag,
 	})
 }
 

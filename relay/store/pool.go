@@ -26,6 +26,7 @@ func (tx *Tx) RecordsSince(revision int64) (records leasing.Records, err error) 
 
 func recordsSince[T any](tx *Tx, table string, revision int64) ([]*T, error) {
 	records, err := queryAll(tx.ctx, tx.tx, func(rows *sql.Rows) (*T, error) {
+		tx.Progress()
 		var text sql.RawBytes
 		if err := rows.Scan(&text); err != nil {
 			return nil, err

@@ -73,7 +73,10 @@ type Tx struct {
 	// Now is the database's time, which all replicas agree on.
 	Now time.Time
 	// Revision counts the commits that changed records or history.
-	Revision    int64
+	Revision int64
+	// Progress is called before each write and for each record read, so that a
+	// transaction that is slow can be told from one that hangs.
+	Progress    func()
 	lastEventID int64
 	advanced    bool
 }
@@ -87,7 +90,7 @@ func (s *Store) Update(ctx context.Context, change func(*Tx) error) error {
 		return fmt.Errorf("wait for the database: %w", ctx.Err())
 	}
 	return s.transact(ctx, func(sqlTx *sql.Tx) error {
-		tx := &Tx{ctx: ctx, tx: sqlTx}
+		tx := &Tx{ctx: ctx, tx: sqlTx, Progress: func() {}}
 		var now int64
 		if err := sqlTx.QueryRowContext(ctx, s.dialect.lockPool).Scan(&tx.Revision, &tx.lastEventID, &now); err != nil {
 			return fmt.Errorf("lock the pool: %w", err)
@@ -128,6 +131,7 @@ func (tx *Tx) advance() {
 }
 
 func (tx *Tx) exec(query string, args ...any) error {
+	tx.Progress()
 	_, err := tx.tx.ExecContext(tx.ctx, query, args...)
 	return err
 }

@@ -1,0 +1,103 @@
+package broker
+
+import (
+	"errors"
+	"log/slog"
+	"testing"
+	"time"
+
+	"github.com/device-relay/device-relay/leasing"
+	"github.com/device-relay/device-relay/relay/store"
+	"github.com/device-relay/device-relay/relay/store/storetest"
+)
+
+// stepped is a broker that does not run, so that a test decides when it commits.
+type stepped struct {
+	*Broker
+	t *testing.T
+}
+
+func newStepped(t *testing.T, where store.Config) stepped {
+	t.Helper()
+	limits := leasing.DefaultLimits()
+	limits.MinTTL = time.Millisecond
+	b, err := New(t.Context(), Config{
+		Logger: slog.New(slog.DiscardHandler), Store: storetest.Open(t, where), Limits: limits,
+		TokenRevoked: func(string) bool { return false }, OnEvent: func(leasing.Event) {},
+	})
+	s := stepped{b, t}
+	s.check(err)
+	return s
+}
+
+func (s stepped) check(err error) {
+	s.t.Helper()
+	if err != nil {
+		s.t.Fatal(err)
+	}
+}
+
+func (s stepped) apply(apply func(*leasing.Pool, time.Time) error) {
+	s.t.Helper()
+	c := &change{apply: apply}
+	s.check(s.commit(s.t.Context(), []*change{c}, false))
+	s.check(c.err)
+}
+
+func (s stepped) tick() { s.check(s.commit(s.t.Context(), nil, true)) }
+
+// reserve enrols a host, and has it start a lease.
+func (s stepped) reserve(ttl time.Duration) (lease *leasing.Lease) {
+	s.apply(func(pool *leasing.Pool, now time.Time) error {
+		host := pool.Enrol(now, "mac", "test")
+		epoch, err := pool.Connect(now, host.ID, "instance", s.self.ID, 0)
+		s.check(err)
+		pool.Report(now, host.ID, epoch, &leasing.Inventory{Devices: []leasing.Device{{ID: "e1", Platform: leasing.PlatformAndroid}}}, nil)
+		lease, _, err = pool.Request(now, leasing.Request{TTL: ttl}, s.self.ID)
+		return err
+	})
+	return s.view.Lease(lease.ID)
+}
+
+func (s stepped) start(lease *leasing.Lease) *leasing.Lease {
+	s.apply(func(pool *leasing.Pool, now time.Time) error {
+		pool.Report(now, lease.HostID, 1, nil, []leasing.LeaseReport{{Handle: lease.Handle, Phase: leasing.PhaseReady}})
+		return nil
+	})
+	return s.view.Lease(lease.ID)
+}
+
+func TestStallExpiresNoLeaseThatIsBusyElsewhere(t *testing.T) {
+	t.Parallel()
+	where := store.Config{DatabaseURL: storetest.StartPostgres(t).URL}
+	a, b := newStepped(t, where), newStepped(t, where)
+	lease := b.start(b.reserve(time.Millisecond))
+	_, done, err := b.Use(t.Context(), lease, "wait")
+	b.check(err)
+	defer done()
+	time.Sleep(renewalLag + tick) // as when a frozen replica holds the lock
+	a.tick()
+	if got := a.view.Lease(lease.ID); got.State != leasing.Active {
+		t.Fatalf("the lease is %s: %s", got.State, got.Detail)
+	}
+}
+
+func TestSlowCommitIsNoOutage(t *testing.T) {
+	t.Parallel()
+	s := newStepped(t, store.Config{DataDir: t.TempDir()})
+	slow := &change{apply: func(*leasing.Pool, time.Time) error {
+		time.Sleep(hangTimeout / 5)
+		return nil
+	}}
+	s.check(s.commit(t.Context(), []*change{slow, slow, slow, slow, slow, slow}, false))
+}
+
+func TestWaitGivenUpInAnOutageIsNotGranted(t *testing.T) {
+	t.Parallel()
+	s := newStepped(t, store.Config{DataDir: t.TempDir()})
+	lease := s.reserve(0)
+	s.fail(s.health.Load(), errors.New("the database is away"), false)
+	if cause := s.start(lease).Cause; cause != leasing.CauseAbandoned {
+		t.Fatalf("a lease that nobody waits for has the cause %q", cause)
+	}
+}
