@@ -168,6 +168,8 @@ func (b *Broker) await(ctx context.Context, id string, deadline time.Time) (*lea
 		switch {
 		case ctx.Err() != nil:
 			return nil, context.Cause(ctx)
+		case lease == nil:
+			return nil, leasing.ErrNoLease
 		case lease.State == leasing.Active:
 			return lease, nil
 		case !lease.Live():

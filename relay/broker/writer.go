@@ -58,6 +58,10 @@ type change struct {
 	done chan struct{}
 }
 
+// errWentBack stops the relay. If it carried on, then once other replicas' commits had
+// passed its revision, it would act on leases that the database has lost.
+var errWentBack = errors.New("the database has gone back to an earlier state, as after a restore or a failover; start the relay again to load it")
+
 func errStoreAway() error {
 	return &protocol.Error{
 		Status: http.StatusServiceUnavailable, Code: protocol.CodeCommandFailed, Reason: "STORE_UNAVAILABLE", Retriable: true,
@@ -97,7 +101,7 @@ func (b *Broker) catchUp(ctx context.Context) error {
 	return b.submit(ctx, &change{})
 }
 
-// Run commits changes until ctx ends.
+// Run commits changes until ctx ends, or the store has lost some that it had confirmed.
 func (b *Broker) Run(ctx context.Context) error {
 	defer close(b.stopped)
 	announced := make(chan int64, 1)
@@ -132,6 +136,9 @@ func (b *Broker) Run(ctx context.Context) error {
 				c.err = errStoreAway()
 			}
 			close(c.done)
+		}
+		if errors.Is(err, errWentBack) {
+			return err
 		}
 	}
 }
@@ -240,7 +247,7 @@ func (b *Broker) allowForGap(last *health, now time.Time) {
 func (b *Broker) readTheirs(tx *store.Tx, out *outcome, reload bool) (err error) {
 	since := b.writer.revision
 	if tx.Revision < since {
-		return errors.New("the database has gone back to an earlier state; restart the relay")
+		return errWentBack
 	}
 	if reload {
 		since = 0
@@ -327,8 +334,11 @@ func (b *Broker) sweep(draft *leasing.Pool, now time.Time, replicas []store.Repl
 	b.mu.RLock()
 	defer b.mu.RUnlock()
 	for handle, activity := range b.activities {
-		if renewal, news := activity.since(draft.LeaseByHandle(handle), now); news {
-			_, _ = draft.Renew(handle, renewal) // it may have ended on another replica
+		// Another replica may have ended it, even so long ago that it is forgotten.
+		if lease := draft.LeaseByHandle(handle); lease != nil {
+			if renewal, news := activity.since(lease, now); news {
+				_, _ = draft.Renew(handle, renewal)
+			}
 		}
 	}
 	for hostID, link := range b.links {

@@ -1,6 +1,8 @@
 package broker
 
 import (
+	"context"
+	"database/sql"
 	"errors"
 	"log/slog"
 	"testing"
@@ -99,5 +101,42 @@ func TestWaitGivenUpInAnOutageIsNotGranted(t *testing.T) {
 	s.fail(s.health.Load(), errors.New("the database is away"), false)
 	if cause := s.start(lease).Cause; cause != leasing.CauseAbandoned {
 		t.Fatalf("a lease that nobody waits for has the cause %q", cause)
+	}
+}
+
+func (s stepped) alter(dataDir, statement string) {
+	db, err := sql.Open("sqlite", store.SQLitePath(dataDir))
+	s.check(err)
+	defer db.Close()
+	_, err = db.ExecContext(s.t.Context(), statement)
+	s.check(err)
+}
+
+func TestReturnAfterItsLeasesWereForgotten(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	s := newStepped(t, store.Config{DataDir: dir})
+	watched, stop := s.Watch(t.Context(), s.start(s.reserve(0)))
+	defer stop()
+	s.alter(dir, `DELETE FROM leases`)
+	longAgo := time.Now().Add(-2 * time.Hour)
+	s.health.Store(&health{storeTime: longAgo, syncedAt: longAgo, err: errors.New("cut off")})
+	s.writer.forgottenAt = longAgo
+	s.tick()
+	if watched.Err() == nil || len(s.Leases()) != 0 {
+		t.Fatalf("still there: %v", s.Leases())
+	}
+}
+
+func TestStopsWhenTheDatabaseGoesBack(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	s := newStepped(t, store.Config{DataDir: dir})
+	s.reserve(0)
+	s.alter(dir, `UPDATE pool SET revision = 0`)
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	if err := s.Run(ctx); !errors.Is(err, errWentBack) {
+		t.Fatalf("Run returned %v", err)
 	}
 }
