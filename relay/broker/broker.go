@@ -13,6 +13,7 @@ import (
 	"context"
 	"crypto/rand"
 	"log/slog"
+	mathrand "math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -139,13 +140,18 @@ func (b *Broker) Replicas() []store.Replica {
 }
 
 // Locate returns the URL of another replica that holds the host's tunnel, or "".
+// While the store is away a host's redial goes unrecorded, so half the answers are guesses.
 func (b *Broker) Locate(hostID string) string {
 	host, ok := b.Host(hostID)
-	if !ok || host.Replica == b.self.ID {
+	if !ok {
 		return ""
 	}
-	for _, replica := range b.Replicas() {
-		if replica.ID == host.Replica {
+	replicas, holder := b.Replicas(), host.Replica
+	if b.Ready() != nil && mathrand.IntN(2) == 0 { //nolint:gosec // no secret
+		holder = replicas[mathrand.IntN(len(replicas))].ID //nolint:gosec // no secret
+	}
+	for _, replica := range replicas {
+		if replica.ID == holder && holder != b.self.ID {
 			return replica.URL
 		}
 	}

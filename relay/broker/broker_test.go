@@ -179,12 +179,25 @@ func TestReplicasThroughAnOutage(t *testing.T) {
 		t.Error("the host is not located on its replica")
 	}
 
+	eventually(t, "they know of each other", func() bool { return len(a.Replicas()) == 2 })
 	postgres.Stop()
 	if _, _, err := b.Allocate(t.Context(), request("acme", 0), 0); !isRetriable(err) {
 		t.Errorf("an allocate in the outage: %v", err)
 	}
 	_, err := b.Heartbeat(t.Context(), lease, 0)
 	succeed(t, err)
+	eventually(t, "a host is looked for where it may have redialled", func() bool { return a.Locate(mac.id) != "" })
+	unrecorded := b.connect(mac.id, emulators("e1", "e2"))
+	b.SetCutOff(true)
+	eventually(t, "a replica that is cut off lets a new tunnel go", func() bool {
+		select {
+		case <-unrecorded.closed:
+			return true
+		default:
+			return false
+		}
+	})
+	b.SetCutOff(false)
 	postgres.Start()
 	eventually(t, "both are back", func() bool { return a.Ready() == nil && b.Ready() == nil })
 	a.allocate(0)

@@ -128,6 +128,9 @@ func (b *Broker) persist(ctx context.Context, pointless <-chan struct{}, apply f
 		if failure, ok := errors.AsType[*protocol.Error](err); !ok || !failure.Retriable {
 			return err
 		}
+		if pointless != nil && b.cutOff.Load() {
+			return err // the host must dial a replica that can record it, or its leases are lost
+		}
 		select {
 		case <-ctx.Done():
 			return err
@@ -206,9 +209,10 @@ func (l *link) news() (*protocol.Assignments, *protocol.Goodbye) {
 	assignments := &protocol.Assignments{Draining: host.Drained}
 	for _, lease := range b.view.LeasesOn(host) {
 		wish := protocol.WishClean
-		if lease.State == leasing.Reserving {
+		switch lease.State { //nolint:exhaustive // the others are being cleaned, or on no host
+		case leasing.Reserving:
 			wish = protocol.WishStart
-		} else if lease.State == leasing.Active {
+		case leasing.Active:
 			wish = protocol.WishKeep
 		}
 		assignments.Leases = append(assignments.Leases, protocol.Assignment{Handle: lease.Handle, Wish: wish, OfferID: lease.Offer.ID})
