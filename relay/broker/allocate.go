@@ -38,7 +38,7 @@ func (b *Broker) StopWaiting() { b.stopWaiting() }
 func (b *Broker) Allocate(ctx context.Context, request leasing.Request, wait time.Duration) (lease *leasing.Lease, reused bool, err error) {
 	deadline := time.Now().Add(wait)
 	for {
-		lease, err = b.obtain(ctx, deadline, func(pool *leasing.Pool, now time.Time) (lease *leasing.Lease, mine bool, err error) {
+		lease, err = b.obtain(ctx, request.Tenant, deadline, func(pool *leasing.Pool, now time.Time) (lease *leasing.Lease, mine bool, err error) {
 			lease, reused, err = pool.Request(now, request, b.self.ID)
 			return lease, !reused, err
 		})
@@ -63,7 +63,7 @@ func (b *Broker) Bind(ctx context.Context, lease *leasing.Lease, wanted leasing.
 		}
 		return lease, nil
 	}
-	return b.settle(ctx, time.Now().Add(wait), func(pool *leasing.Pool, now time.Time) (*leasing.Lease, error) {
+	return b.settle(ctx, lease.Tenant, time.Now().Add(wait), func(pool *leasing.Pool, now time.Time) (*leasing.Lease, error) {
 		return pool.Bind(now, lease.ID, wanted, b.self.ID)
 	})
 }
@@ -75,7 +75,7 @@ func (b *Broker) Isolate(ctx context.Context, lease *leasing.Lease, wait time.Du
 	if !lease.Used || !lease.Exclusive {
 		id := lease.ID
 		var err error
-		lease, err = b.settle(ctx, deadline, func(pool *leasing.Pool, now time.Time) (*leasing.Lease, error) {
+		lease, err = b.settle(ctx, lease.Tenant, deadline, func(pool *leasing.Pool, now time.Time) (*leasing.Lease, error) {
 			return pool.Isolate(now, id, b.self.ID)
 		})
 		if err != nil {
@@ -100,10 +100,10 @@ func (b *Broker) Isolate(ctx context.Context, lease *leasing.Lease, wait time.Du
 }
 
 // settle repeats step, waiting out each move, until it leaves the lease active.
-func (b *Broker) settle(ctx context.Context, deadline time.Time, step func(*leasing.Pool, time.Time) (*leasing.Lease, error)) (*leasing.Lease, error) {
+func (b *Broker) settle(ctx context.Context, tenant string, deadline time.Time, step func(*leasing.Pool, time.Time) (*leasing.Lease, error)) (*leasing.Lease, error) {
 	for {
 		var settled bool
-		lease, err := b.obtain(ctx, deadline, func(pool *leasing.Pool, now time.Time) (*leasing.Lease, bool, error) {
+		lease, err := b.obtain(ctx, tenant, deadline, func(pool *leasing.Pool, now time.Time) (*leasing.Lease, bool, error) {
 			lease, err := step(pool, now)
 			settled = err == nil && lease.State == leasing.Active
 			return lease, !settled, err
@@ -116,10 +116,10 @@ func (b *Broker) settle(ctx context.Context, deadline time.Time, step func(*leas
 
 // obtain stores what ask does, and waits until the lease that it returns is
 // active. If the wait fails and the lease is the caller's own to give up, it ends.
-func (b *Broker) obtain(ctx context.Context, deadline time.Time, ask func(*leasing.Pool, time.Time) (lease *leasing.Lease, mine bool, err error)) (*leasing.Lease, error) {
+func (b *Broker) obtain(ctx context.Context, tenant string, deadline time.Time, ask func(*leasing.Pool, time.Time) (lease *leasing.Lease, mine bool, err error)) (*leasing.Lease, error) {
 	var asked *leasing.Lease
 	var mine bool
-	err := b.write(ctx, func(pool *leasing.Pool, now time.Time) (err error) {
+	err := b.writeInTurn(ctx, tenant, func(pool *leasing.Pool, now time.Time) (err error) {
 		if asked, mine, err = ask(pool, now); err == nil {
 			b.countWaiter(asked.ID, +1) // before the next sweep, which ends what nobody waits for
 		}
@@ -188,7 +188,12 @@ func (b *Broker) await(ctx context.Context, id string, deadline time.Time) (*lea
 			if err := b.Ready(); err != nil {
 				return nil, err
 			}
-			return nil, &leasing.BusyError{Waited: time.Since(started), Why: b.Explain(lease.Handle)}
+			why := scan(b, lease.Tenant, func(view *leasing.Pool) string { return view.Explain(lease.Handle) })
+			if why == "" {
+				timeout.Reset(0)
+				continue // it has just left the queue
+			}
+			return nil, &leasing.BusyError{Waited: time.Since(started), Why: why}
 		}
 	}
 }

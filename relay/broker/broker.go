@@ -61,6 +61,8 @@ type Broker struct {
 	changed chan struct{}
 
 	refusals refusalLog
+	// Reads have turns of their own, so that they never wait for the store.
+	readTurns, writeTurns *turns
 }
 
 // health is how the last transaction went.
@@ -82,7 +84,7 @@ func New(ctx context.Context, config Config) (*Broker, error) {
 		writer:     writer{draft: leasing.NewPool(config.Limits, rand.Reader)},
 		view:       leasing.NewPool(config.Limits, rand.Reader),
 		activities: map[string]*activity{}, awaited: map[string]*awaited{}, links: map[string]*link{},
-		changed: make(chan struct{}),
+		changed: make(chan struct{}), readTurns: newTurns(), writeTurns: newTurns(),
 	}
 	b.stopWaiting = sync.OnceFunc(func() { close(b.noMoreWaiting) })
 	b.health.Store(&health{})
@@ -170,4 +172,11 @@ func read[T any](b *Broker, question func(*leasing.Pool) T) T {
 	b.mu.RLock()
 	defer b.mu.RUnlock()
 	return question(b.view)
+}
+
+// scan is [read] for a tenant's question that may look at every host.
+func scan[T any](b *Broker, tenant string, question func(*leasing.Pool) T) T {
+	done, _ := b.readTurns.take(tenant)
+	defer done()
+	return read(b, question)
 }

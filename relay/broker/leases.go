@@ -97,7 +97,7 @@ func (b *Broker) Explain(handle string) string {
 // Devices returns what a tenant could lease, each id once and the most wanted
 // first. Booted tells whether one with that id is free.
 func (b *Broker) Devices(tenant string) []leasing.Device {
-	return read(b, func(view *leasing.Pool) []leasing.Device { return view.Devices(tenant) })
+	return scan(b, tenant, func(view *leasing.Pool) []leasing.Device { return view.Devices(tenant) })
 }
 
 // End takes a lease from its holder, and reports whether it still had it.

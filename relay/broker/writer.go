@@ -76,6 +76,17 @@ func (b *Broker) write(ctx context.Context, apply func(*leasing.Pool, time.Time)
 	return b.submit(ctx, &change{apply: apply})
 }
 
+// writeInTurn is [Broker.write] for a tenant's change that may look at every host.
+func (b *Broker) writeInTurn(ctx context.Context, tenant string, apply func(*leasing.Pool, time.Time) error) error {
+	done, waited := b.writeTurns.take(tenant)
+	defer done()
+	// Or each turn in a long line would wait out a store that hangs.
+	if err := b.Ready(); waited && err != nil {
+		return err
+	}
+	return b.write(ctx, apply)
+}
+
 func (b *Broker) submit(ctx context.Context, c *change) error {
 	c.done = make(chan struct{})
 	select {
@@ -130,7 +141,10 @@ func (b *Broker) Run(ctx context.Context) error {
 		}
 		batch = b.gather(batch)
 		ticked = ticked || slices.ContainsFunc(batch, func(c *change) bool { return c.tick })
-		err := b.commit(context.WithoutCancel(ctx), batch, ticked)
+		var err error
+		if ticked || !b.needsNoCommit(ctx, batch) {
+			err = b.commit(context.WithoutCancel(ctx), batch, ticked)
+		}
 		for _, c := range batch {
 			if err != nil {
 				c.err = errStoreAway()
@@ -141,6 +155,18 @@ func (b *Broker) Run(ctx context.Context) error {
 			return err
 		}
 	}
+}
+
+// needsNoCommit reports whether the batch only asks to catch up, and there is no news.
+// Any caller can ask for that with an unknown id, so it must not take the pool's lock.
+func (b *Broker) needsNoCommit(ctx context.Context, batch []*change) bool {
+	if len(batch) == 0 || slices.ContainsFunc(batch, func(c *change) bool { return c.apply != nil }) {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, tick)
+	defer cancel()
+	revision, err := b.config.Store.Revision(ctx)
+	return err == nil && revision == b.writer.revision
 }
 
 // gather adds the changes that are waiting, so that a burst shares one write to disk.

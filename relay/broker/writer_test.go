@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"log/slog"
+	"sync"
 	"testing"
 	"time"
 
@@ -139,4 +140,25 @@ func TestStopsWhenTheDatabaseGoesBack(t *testing.T) {
 	if err := s.Run(ctx); !errors.Is(err, errWentBack) {
 		t.Fatalf("Run returned %v", err)
 	}
+}
+
+func TestOneTenantCannotFillABatch(t *testing.T) {
+	t.Parallel()
+	s := newStepped(t, store.Config{DataDir: t.TempDir()})
+	var callers sync.WaitGroup
+	for range 100 {
+		callers.Go(func() { _, _, _ = s.Allocate(t.Context(), leasing.Request{}, 0) })
+	}
+	for answered := 0; answered < 100; {
+		batch := s.gather([]*change{<-s.changes})
+		if len(batch) > turnsPerLane {
+			t.Errorf("a batch of %d", len(batch))
+		}
+		s.check(s.commit(t.Context(), batch, false))
+		for _, c := range batch {
+			close(c.done)
+		}
+		answered += len(batch)
+	}
+	callers.Wait()
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"context"
 	"database/sql"
 	"encoding/json"
 	"fmt"
@@ -8,6 +9,12 @@ import (
 
 	"github.com/device-relay/device-relay/leasing"
 )
+
+// Revision returns the revision of the last commit, without waiting for the pool's lock.
+func (s *Store) Revision(ctx context.Context) (revision int64, err error) {
+	err = s.db.QueryRowContext(ctx, `SELECT revision FROM pool`).Scan(&revision)
+	return revision, err
+}
 
 // RecordsSince returns the records that were written after a revision.
 func (tx *Tx) RecordsSince(revision int64) (records leasing.Records, err error) {
