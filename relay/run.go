@@ -79,7 +79,9 @@ func (s *Server) drain(server *http.Server, cutShort context.CancelCauseFunc) {
 		// Hosts move to the other replicas at once, and commands follow them there.
 		s.hosts.close()
 		time.Sleep(lameDuck)
-		defer context.AfterFunc(grace, s.broker.StopWaiting)()
+		// Waiters are told to try again, before the end of the grace would leave them unsure.
+		end, _ := grace.Deadline()
+		defer time.AfterFunc(time.Until(end)-lastWords, s.broker.StopWaiting).Stop()
 	} else {
 		// With the listener closed, nobody can release a device for those who wait.
 		s.broker.StopWaiting()
