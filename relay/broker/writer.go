@@ -118,6 +118,8 @@ func (b *Broker) Run(ctx context.Context) error {
 	announced := make(chan int64, 1)
 	var listener sync.WaitGroup
 	defer listener.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	if b.config.Store.Shared() {
 		listener.Go(func() { b.listen(ctx, announced) })
 		defer b.leave(context.WithoutCancel(ctx))

@@ -105,8 +105,8 @@ func TestWaitGivenUpInAnOutageIsNotGranted(t *testing.T) {
 	}
 }
 
-func (s stepped) alter(dataDir, statement string) {
-	db, err := sql.Open("sqlite", store.SQLitePath(dataDir))
+func (s stepped) alter(driver, source, statement string) {
+	db, err := sql.Open(driver, source)
 	s.check(err)
 	defer db.Close()
 	_, err = db.ExecContext(s.t.Context(), statement)
@@ -119,7 +119,7 @@ func TestReturnAfterItsLeasesWereForgotten(t *testing.T) {
 	s := newStepped(t, store.Config{DataDir: dir})
 	watched, stop := s.Watch(t.Context(), s.start(s.reserve(0)))
 	defer stop()
-	s.alter(dir, `DELETE FROM leases`)
+	s.alter("sqlite", store.SQLitePath(dir), `DELETE FROM leases`)
 	longAgo := time.Now().Add(-2 * time.Hour)
 	s.health.Store(&health{storeTime: longAgo, syncedAt: longAgo, err: errors.New("cut off")})
 	s.writer.forgottenAt = longAgo
@@ -131,14 +131,14 @@ func TestReturnAfterItsLeasesWereForgotten(t *testing.T) {
 
 func TestStopsWhenTheDatabaseGoesBack(t *testing.T) {
 	t.Parallel()
-	dir := t.TempDir()
-	s := newStepped(t, store.Config{DataDir: dir})
+	url := storetest.StartPostgres(t).URL
+	s := newStepped(t, store.Config{DatabaseURL: url})
 	s.reserve(0)
-	s.alter(dir, `UPDATE pool SET revision = 0`)
+	s.alter("pgx", url, `UPDATE pool SET revision = 0`)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
-	if err := s.Run(ctx); !errors.Is(err, errWentBack) {
-		t.Fatalf("Run returned %v", err)
+	if err := s.Run(ctx); !errors.Is(err, errWentBack) || ctx.Err() != nil {
+		t.Fatalf("Run returned %v, and its context has %v", err, ctx.Err())
 	}
 }
 
