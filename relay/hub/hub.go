@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
@@ -45,8 +46,10 @@ type Hub struct {
 	cancel context.CancelFunc
 	group  sync.WaitGroup
 
-	mu    sync.RWMutex // guards the maps and the fields of their values
-	hosts map[string]*host
+	mu sync.RWMutex // guards the maps and the fields of their values
+	// hosts has each host's open connections. The last is used; one before it serves
+	// again if that ends, as when the broker has chosen the other of two that raced.
+	hosts map[string][]*host
 	peers map[peerKey]*peer
 	// sessions is every open tunnel, including those replaced and those of replicas.
 	sessions map[*tunnel.Session]struct{}
@@ -60,7 +63,7 @@ type host struct {
 
 // New returns an empty hub.
 func New(config Config) *Hub {
-	h := &Hub{config: config, hosts: map[string]*host{}, peers: map[peerKey]*peer{}, sessions: map[*tunnel.Session]struct{}{}}
+	h := &Hub{config: config, hosts: map[string][]*host{}, peers: map[peerKey]*peer{}, sessions: map[*tunnel.Session]struct{}{}}
 	h.ctx, h.cancel = context.WithCancel(context.Background())
 	h.calls = call.NewClient(func(ctx context.Context, hostID string) (*tunnel.Stream, string, error) {
 		return h.open(ctx, hostID, tunnel.Calls)
@@ -116,8 +119,9 @@ func (h *Hub) AcceptCalls(w http.ResponseWriter, r *http.Request, hostID string)
 		return nil, nil, err
 	}
 	entry := &host{instance: r.Header.Get(protocol.HeaderInstance), calls: session}
-	err = h.track(session, func() { h.hosts[hostID] = entry }, func() {
-		if h.hosts[hostID] == entry {
+	err = h.track(session, func() { h.hosts[hostID] = append(h.hosts[hostID], entry) }, func() {
+		h.hosts[hostID] = slices.DeleteFunc(h.hosts[hostID], func(other *host) bool { return other == entry })
+		if len(h.hosts[hostID]) == 0 {
 			delete(h.hosts, hostID)
 		}
 	})
@@ -125,6 +129,14 @@ func (h *Hub) AcceptCalls(w http.ResponseWriter, r *http.Request, hostID string)
 		return nil, nil, err
 	}
 	return session, control, nil
+}
+
+// newest returns the host's connection, or nil. It needs mu.
+func (h *Hub) newest(hostID string) *host {
+	if open := h.hosts[hostID]; len(open) > 0 {
+		return open[len(open)-1]
+	}
+	return nil
 }
 
 // ServeBulk turns a host's authenticated request into its bulk tunnel. If another
@@ -147,7 +159,7 @@ func (h *Hub) ServeBulk(w http.ResponseWriter, r *http.Request, hostID string) {
 // acceptBulk reports whether the host is here, and so whether it answered.
 func (h *Hub) acceptBulk(w http.ResponseWriter, r *http.Request, hostID string) bool {
 	h.mu.RLock()
-	entry := h.hosts[hostID]
+	entry := h.newest(hostID)
 	h.mu.RUnlock()
 	if entry == nil {
 		return false
@@ -261,7 +273,7 @@ func (h *Hub) open(ctx context.Context, hostID string, lane tunnel.Lane) (*tunne
 func (h *Hub) openHere(ctx context.Context, hostID string, lane tunnel.Lane) (*tunnel.Stream, string, error) {
 	var entry host
 	h.mu.RLock()
-	if known := h.hosts[hostID]; known != nil {
+	if known := h.newest(hostID); known != nil {
 		entry = *known
 	}
 	h.mu.RUnlock()

@@ -186,6 +186,19 @@ func TestCallFollowsItsHostFromALostReplica(t *testing.T) {
 	}
 }
 
+func TestOlderTunnelServesIfTheNewerEndsFirst(t *testing.T) {
+	simnet.Test(t, func(t *testing.T) {
+		p := newPool(t, "a")
+		p.connect("a", "1")
+		time.Sleep(time.Second)
+		newer := p.connect("a", "2")
+		time.Sleep(time.Second)
+		_ = newer.Close()
+		time.Sleep(time.Second)
+		p.want(<-p.spell("a", "here"), "")
+	})
+}
+
 func TestStaleLocationIsARetriableError(t *testing.T) {
 	simnet.Test(t, func(t *testing.T) {
 		p := newPool(t, "a", "b")
