@@ -131,6 +131,9 @@ func (g *guard) capturePath(stated string) string {
 		return ""
 	}
 	dir, askedName := splitPath(asked)
+	if name == askedName+".mp4" && path.Ext(askedName) == "" { // as a daemon completes a recording's name
+		return dir + name
+	}
 	suffix, sibling := strings.CutPrefix(name, strings.TrimSuffix(askedName, path.Ext(askedName)))
 	if name == askedName || (sibling && companionSuffix.MatchString(suffix)) {
 		return dir + name

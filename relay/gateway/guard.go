@@ -72,7 +72,8 @@ func (g *guard) checkLine(line []byte) (progress, envelope []byte, err error) {
 	if inner, ok := bytes.CutPrefix(line, []byte(responsePrefix)); ok && bytes.HasSuffix(inner, []byte("}}")) {
 		return nil, inner[:len(inner)-1], nil
 	}
-	if bytes.HasPrefix(line, []byte(progressPrefix)) && g.inert(line) {
+	// A second "type" could make this an answer, whose path must be the one asked for.
+	if g.asked == "" && bytes.HasPrefix(line, []byte(progressPrefix)) && g.inert(line) {
 		return line, nil, nil
 	}
 	var parts struct {

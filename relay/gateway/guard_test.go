@@ -41,7 +41,7 @@ func answerOf(data string) string {
 
 func TestGuardRewrites(t *testing.T) {
 	newGuard := guards(t)
-	ticketed := newGuard("record", "/work/demo.mp4").pathForHost()
+	ticketed, bare := newGuard("record", "/work/demo.mp4").pathForHost(), newGuard("record", "/work/demo").pathForHost()
 	folder := strings.TrimSuffix(ticketed, "demo.mp4")
 	const id, unasked = `"artifactId":"` + testHandle + `.a"`, `"fileName":"agent-device-` + testHandle
 	for name, c := range map[string]struct{ command, asked, entry, want string }{
@@ -53,6 +53,8 @@ func TestGuardRewrites(t *testing.T) {
 		"a folder unasked": {"screenshot", "/work", `"field":"path","artifactType":"test-artifacts"`, `"field":"path","localPath":"/work","fileName":"work"`},
 		"a recording":      {"record", "", `"localPath":"` + ticketed + `"`, `"localPath":"/work/demo.mp4","fileName":"demo.mp4"`},
 		"its second part":  {"record", "", `"localPath":"` + folder + `demo.part-002.mp4"`, `"localPath":"/work/demo.part-002.mp4","fileName":"demo.part-002.mp4"`},
+		"no extension":     {"record", "", `"localPath":"` + bare + `.mp4"`, `"localPath":"/work/demo.mp4","fileName":"demo.mp4"`},
+		"two extensions":   {"record", "", `"localPath":"` + ticketed + `.mp4"`, unasked + `-artifact.bin"`},
 		"its neighbour":    {"record", "", `"localPath":"` + folder + `demo.sh"`, unasked + `-artifact.bin"`},
 		"its parent":       {"record", "", `"localPath":"` + folder + `../demo.mp4"`, unasked + `-artifact.bin"`},
 		"a forged ticket":  {"record", "", `"localPath":"` + strings.Replace(ticketed, "~L3dv", "~L3dw", 1) + `"`, unasked + `-artifact.bin"`},
@@ -91,6 +93,10 @@ func TestGuardWithholds(t *testing.T) {
 		if got, _, err := newGuard("screenshot", "/work/a.png").checkAnswer([]byte(answer)); err == nil {
 			t.Errorf("passed %s as %s", answer, got)
 		}
+	}
+	disguised := progressPrefix + `"type":"response","response":` + answerOf(`{"path":"/other"}`) + "}"
+	if got, _, err := newGuard("screenshot", "/work/a.png").checkLine([]byte(disguised)); err == nil {
+		t.Errorf("passed %s as progress", got)
 	}
 }
 

@@ -134,7 +134,7 @@ func TestTheCLIRunsScriptsAndFetchesTheirFiles(t *testing.T) {
 }
 
 func cliCaptures(t *testing.T, job *harness.Job, device standin.Device) {
-	job.Run(t, "record", "start", "clips/demo.mp4")
+	job.Run(t, "record", "start", "clips/demo")
 	if stopped := job.Run(t, "record", "stop", "--json"); gjson.Get(stopped, "data.outPath").Str != job.Path("clips/demo.mp4") {
 		t.Errorf("record stop says %s", stopped)
 	}
