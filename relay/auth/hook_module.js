@@ -1,6 +1,6 @@
 // Runs an agent-device auth hook for the relay. Calls arrive on stdin and results
 // leave on descriptor 3, a line of JSON each, so the hook may print what it likes.
-const [path, name] = process.argv.slice(1);
+const [path, name, maxLine] = process.argv.slice(1);
 const results = new (require("node:net").Socket)({ fd: 3, readable: false });
 const send = (message) => results.write(JSON.stringify(message) + "\n");
 
@@ -15,7 +15,10 @@ loaded.catch((error) => {
 
 async function answer({ id, input }) {
   try {
-    send({ id, verdict: await (await loaded)(input) });
+    const result = { id, verdict: await (await loaded)(input) };
+    // A hook may quote its caller. The relay would end this process, and others' calls, over a longer line.
+    if (Buffer.byteLength(JSON.stringify(result)) >= maxLine) throw new Error("a result of more than 64 KiB");
+    send(result);
   } catch (error) {
     send({ id, error: `it threw ${String(error).slice(0, 500)}` });
   }

@@ -117,6 +117,7 @@ func TestModuleHook(t *testing.T) {
 				}
 			})
 		}
+		refused(t, a, token, ReasonHookFailed, "X-Verdict", `{"ok":false,"message":"`+strings.Repeat("x", maxVerdict)+`"}`)
 		refused(t, a, token, ReasonHookFailed, "X-Do", "hang")
 		callers.Wait()
 		if later := admitted(t, a, token, "X-Do", "pid").Tenant; later != pid {
