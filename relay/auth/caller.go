@@ -3,6 +3,7 @@ package auth
 import (
 	"cmp"
 	"net/http"
+	"strings"
 
 	"github.com/device-relay/device-relay/protocol"
 )
@@ -26,7 +27,7 @@ type RPC struct {
 // The token is looked for in the daemon's order, so an auth hook that keeps a
 // credential of its own in the Authorization header works here as it does there.
 func (a *Authority) Caller(r *http.Request, rpc *RPC) (Principal, error) {
-	token := cmp.Or(r.Header.Get(headerToken), bearer(r))
+	token := headersToken(r)
 	if rpc != nil {
 		token = cmp.Or(rpc.Token, token)
 	}
@@ -51,6 +52,18 @@ func (a *Authority) Caller(r *http.Request, rpc *RPC) (Principal, error) {
 	return p, nil
 }
 
+func headersToken(r *http.Request) string { return cmp.Or(r.Header.Get(headerToken), bearer(r)) }
+
+// Recognize tells whose live token is in r's headers, so that a body can be
+// counted before it is read. It admits nobody, and counts no failure.
+func (a *Authority) Recognize(r *http.Request) (Principal, bool) {
+	known, err := a.parse(strings.TrimSpace(headersToken(r)))
+	if err != nil || known.Role != RoleCaller || a.Revoked(known.TokenID) || !a.config.Now().Before(known.ExpiresAt) {
+		return Principal{}, false
+	}
+	return known.Principal, true
+}
+
 // connectionProfile is the remote config that `agent-device connect` saves.
 type connectionProfile struct {
 	DaemonBaseURL    string `json:"daemonBaseUrl"`
@@ -61,9 +74,9 @@ type connectionProfile struct {
 
 func (a *Authority) serveProfile(w http.ResponseWriter, r *http.Request) {
 	p, err := a.Caller(r, nil)
-	if err == nil && a.guessesPlainHTTP(r) {
-		err = invalid("The relay cannot tell at which URL callers reach it, and will not guess a plain http one",
-			"Ask the pool's admin to start it with --public-url, or with --trusted-proxy for the proxy in front.")
+	var base string
+	if err == nil {
+		base, err = a.URLForSecrets(r)
 	}
 	if err != nil {
 		protocol.WriteError(w, err)
@@ -74,14 +87,7 @@ func (a *Authority) serveProfile(w http.ResponseWriter, r *http.Request) {
 			Profile connectionProfile `json:"remoteConfigProfile"`
 		} `json:"connection"`
 	}
-	reply.Connection.Profile = connectionProfile{DaemonBaseURL: a.BaseURL(r), DaemonTransport: "http", Tenant: p.Tenant, SessionIsolation: "tenant"}
+	reply.Connection.Profile = connectionProfile{DaemonBaseURL: base, DaemonTransport: "http", Tenant: p.Tenant, SessionIsolation: "tenant"}
 	w.Header().Set("Cache-Control", "no-store")
 	protocol.WriteJSON(w, http.StatusOK, reply)
-}
-
-// guessesPlainHTTP reports whether r may have come through a TLS proxy that nobody
-// named. Its client would then send the token in the clear to the URL that we see.
-func (a *Authority) guessesPlainHTTP(r *http.Request) bool {
-	return a.config.PublicURL == "" && !SafeURL(a.BaseURL(r)) &&
-		(!a.config.AllowInsecure || lastValue(r.Header, "X-Forwarded-Proto") == "https")
 }

@@ -45,6 +45,17 @@ func (a *Authority) BaseURL(r *http.Request) string {
 	return scheme + "://" + host
 }
 
+// URLForSecrets is [Authority.BaseURL] for an address to which a client will send
+// a credential. It fails if r may have come through a TLS proxy that nobody named.
+func (a *Authority) URLForSecrets(r *http.Request) (string, error) {
+	base := a.BaseURL(r)
+	if a.config.PublicURL == "" && !SafeURL(base) && (!a.config.AllowInsecure || lastValue(r.Header, "X-Forwarded-Proto") == "https") {
+		return "", invalid("The relay cannot tell at which URL callers reach it, and will not guess a plain http one",
+			"Ask the pool's admin to start it with --public-url, or with --trusted-proxy for the proxy in front.")
+	}
+	return base, nil
+}
+
 // lastValue is what the nearest proxy added to a list.
 func lastValue(header http.Header, name string) string {
 	list := strings.Join(header.Values(name), ",")

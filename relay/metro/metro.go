@@ -230,8 +230,12 @@ type registration struct {
 }
 
 func (s *Service) register(w http.ResponseWriter, r *http.Request, caller auth.Principal, lease *leasing.Lease) error {
+	base, err := s.config.Auth.URLForSecrets(r)
+	if err != nil {
+		return err
+	}
 	issued := pass{Lease: lease.Handle, TokenID: caller.TokenID, Until: s.config.Broker.Now().Add(passLife).Unix()}
-	address := "ws" + strings.TrimPrefix(s.config.Auth.BaseURL(r), "http") + routeSocket + issued.sign(s.config.Auth)
+	address := "ws" + strings.TrimPrefix(base, "http") + routeSocket + issued.sign(s.config.Auth)
 	w.Header().Set("Cache-Control", "no-store")
 	protocol.WriteJSON(w, http.StatusOK, reply[registration]{true, registration{address}})
 	return nil
