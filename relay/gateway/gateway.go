@@ -43,20 +43,21 @@ type Gateway struct {
 	// commands and leaseCalls count requests apart, so that a tenant at its limit
 	// of commands can still keep and release its leases.
 	commands, leaseCalls *budget
-	// bodies and replies count the bytes of large messages.
-	bodies, replies *budget
-	exchanges       sync.Pool
+	// These count the bytes of large messages.
+	bodies, strangersBodies, replies *budget
+	exchanges                        sync.Pool
 }
 
 // New returns a gateway. It has no goroutines of its own.
 func New(config Config) *Gateway {
 	return &Gateway{
-		config:     config,
-		commands:   newBudget(maxTenantCommands, maxRequests),
-		leaseCalls: newBudget(maxTenantLeaseCalls, maxRequests),
-		bodies:     newBudget(maxAddressBodyBytes, maxBodyBytes),
-		replies:    newBudget(maxTenantReplyBytes, maxReplyBytes),
-		exchanges:  sync.Pool{New: func() any { return new(exchange) }},
+		config:          config,
+		commands:        newBudget(maxTenantCommands, maxRequests),
+		leaseCalls:      newBudget(maxTenantLeaseCalls, maxRequests),
+		bodies:          newBudget(maxTenantBodyBytes, maxBodyBytes),
+		strangersBodies: newBudget(maxAddressBodyBytes, maxStrangerBodyBytes),
+		replies:         newBudget(maxTenantReplyBytes, maxReplyBytes),
+		exchanges:       sync.Pool{New: func() any { return new(exchange) }},
 	}
 }
 

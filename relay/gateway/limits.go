@@ -40,11 +40,14 @@ const (
 	// Messages up to these sizes cost about as much as their connection, and are not counted.
 	smallBody  = 16 << 10
 	smallReply = 256 << 10
-	// A body is read before its token is known, so bodies are counted by address.
-	maxAddressBodyBytes = 8 << 20
-	maxBodyBytes        = 32 << 20
+
+	maxTenantBodyBytes  = 32 << 20
+	maxBodyBytes        = 128 << 20
 	maxTenantReplyBytes = 48 << 20
 	maxReplyBytes       = 192 << 20
+	// A body with no good token in its headers may have one inside, or be a stranger's.
+	maxAddressBodyBytes  = 8 << 20
+	maxStrangerBodyBytes = 32 << 20
 )
 
 // budget shares out a resource, so that no one key can take all of it.
@@ -116,7 +119,7 @@ func (x *exchange) receive() error {
 		n, err := x.http.Body.Read(x.body[len(x.body):cap(x.body)])
 		x.body = x.body[:len(x.body)+n]
 		if len(x.body) > smallBody && x.bodyShare.of == nil {
-			x.bodyShare = share{of: x.bodies, key: x.config.Auth.ClientAddr(x.http).String()}
+			x.bodyShare = x.senderShare()
 		}
 		switch {
 		case len(x.body) > maxBody:
@@ -132,6 +135,15 @@ func (x *exchange) receive() error {
 			}
 		}
 	}
+}
+
+// senderShare keeps strangers from using up what tenants need, and tenants behind
+// one address from sharing a limit.
+func (x *exchange) senderShare() share {
+	if sender, ok := x.config.Auth.Recognize(x.http); ok {
+		return share{of: x.bodies, key: sender.UploadOwner()}
+	}
+	return share{of: x.strangersBodies, key: x.config.Auth.ClientAddr(x.http).String()}
 }
 
 func errBodyTooLarge() error {

@@ -215,7 +215,7 @@ func TestATenantAtItsLimitHoldsUpNobody(t *testing.T) {
 	harness.Eventually(t, "the tenant to be served again", func() bool { return lease.Command(t, "devices").Error == nil })
 }
 
-func TestLargeBodiesOfOneAddressAreBounded(t *testing.T) {
+func TestStrangersLargeBodiesAreBoundedAndHoldUpNoTenant(t *testing.T) {
 	t.Parallel()
 	client := harness.StartRelay(t, harness.RelayConfig{}).Client(t, "acme")
 	large := harness.Params{"command": "devices", "note": strings.Repeat("x", 1_000_000)}
@@ -236,11 +236,12 @@ func TestLargeBodiesOfOneAddressAreBounded(t *testing.T) {
 	if status := <-statuses; !strings.Contains(status, "429") {
 		t.Errorf("the first answer is %q", status)
 	}
-	client.Call(t, "command", harness.Params{"command": "devices"}).OK(t)
+	client.Call(t, "command", large).OK(t)
 	for _, conn := range senders {
 		harness.Check(t, conn.Close())
 	}
-	harness.Eventually(t, "large bodies to be taken again", func() bool {
+	large["token"], client.Token = client.Token, ""
+	harness.Eventually(t, "a large body with its token inside to be taken again", func() bool {
 		reply, err := client.TryCall(t.Context(), "command", large)
 		return err == nil && reply.Error == nil
 	})
