@@ -95,6 +95,7 @@ func TestATenantReachesOnlyItsOwnDevice(t *testing.T) {
 	t.Run("a host that names another path", c.misdirectingHost)
 	t.Run("a host that says too much", c.inflatingHost)
 	t.Run("after the lease", c.afterTheLease)
+	t.Run("names that a daemon files alike", c.lookalikes)
 }
 
 func (c *confined) refusedAtTheRelay(t *testing.T) {
@@ -217,10 +218,13 @@ func (c *confined) rebuilt(t *testing.T) {
 	for _, line := range headers {
 		private = append(private, gjson.Get(line, "x-agent-device-token").Str)
 	}
+	replies := []harness.Reply{c.acme.Client.Do(t, http.MethodPost, "/upload/preflight", preflightBody(strings.Repeat("a", 64), 5)).OK(t)}
 	for _, line := range [][]string{{"open", settingsApp}, {"session_list"}, {"events"}, {"devices"}, {"logs", "path"}, {"get", "text", "id=none"}} {
-		reply := commandWith(t, c.acme, line, nil, harness.Params{"debug": true, "requestProgress": "command"})
+		replies = append(replies, commandWith(t, c.acme, line, nil, harness.Params{"debug": true, "requestProgress": "command"}))
+	}
+	for _, reply := range replies {
 		if slices.ContainsFunc(private, func(text string) bool { return text != "" && bytes.Contains(reply.Body, []byte(text)) }) {
-			t.Errorf("%s shows one of %q: %s", line, private, reply.Body)
+			t.Errorf("one of %q shows in %s", private, reply.Body)
 		}
 	}
 }
@@ -321,5 +325,29 @@ func (c *confined) afterTheLease(t *testing.T) {
 	next := c.relay.Client(t, "gamma").Allocate(t, nil)
 	if sessions, events := next.Command(t, "session_list").OK(t), next.Command(t, "events"); sessions.Get("sessions.#").Int() != 0 || bytes.Contains(events.Body, []byte("clipboard")) {
 		t.Errorf("the next tenant finds %v and %v", sessions, events)
+	}
+	next.Release(t).OK(t)
+}
+
+// A shared daemon would keep both tenant a's session b_c and tenant a_b's session c in a_b_c.
+func (c *confined) lookalikes(t *testing.T) {
+	c.acme.Release(t).OK(t)
+	in := func(lease harness.Lease, session, command string, positionals ...string) harness.Reply {
+		params := lease.Params(command, positionals...)
+		params["session"] = session
+		return lease.Client.Call(t, "command", params)
+	}
+	owner := c.relay.Client(t, "a_b").Allocate(t, nil)
+	in(owner, "c", "open", settingsApp).OK(t)
+	if events := in(owner, "c", "events").OK(t); !bytes.Contains(events.Body, []byte(settingsApp)) {
+		t.Fatalf("the owner's events are %s", events.Body)
+	}
+	for tenant, session := range map[string]string{"a": "b_c", "a_b": "c"} {
+		other := c.relay.Client(t, tenant).Allocate(t, harness.Params{"runId": "r2"})
+		sessions, events := in(other, session, "session_list").OK(t), in(other, session, "events")
+		if sessions.Get("sessions.#").Int() != 0 || bytes.Contains(events.Body, []byte(settingsApp)) {
+			t.Errorf("another run, of tenant %s, finds %v and %v", tenant, sessions, events)
+		}
+		other.Release(t).OK(t)
 	}
 }
