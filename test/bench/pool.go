@@ -83,7 +83,7 @@ func measureQueue(b *bench, t harness.T) {
 	f := newFleet(t, server)
 	f.grow(t, 10)
 	caller := plainClient(t, server.Relay, harness.DefaultTenant)
-	b.timeAllocations(t, caller, "10 hosts", "")
+	b.timeAllocations(t, caller, 10, "10 hosts", "")
 
 	// Every simulator is taken and waited for, and the emulators stay free.
 	f.grow(t, hosts)
@@ -114,7 +114,7 @@ func measureQueue(b *bench, t harness.T) {
 		return len(grants) >= hosts && gjson.GetBytes(admin.Do(t, http.MethodGet, protocol.RouteAdmin+"/status", "").Body, "waiting").Int() == int64(waiters)
 	})
 	full := "1,000 hosts and 10,000 waiters"
-	b.timeAllocations(t, caller, full, "under 25")
+	b.timeAllocations(t, caller, hosts, full, "under 25")
 	var held []harness.Lease
 	for range hosts {
 		g := <-grants
@@ -131,12 +131,18 @@ func measureQueue(b *bench, t harness.T) {
 	b.timeRounds(full+": queue list", func() { server.Admin(t, "queue", "list") })
 }
 
-func (b *bench) timeAllocations(t harness.T, c harness.Client, pool, goal string) {
+// timeAllocations takes a device on each of some hosts before it frees any. Otherwise
+// one host would get every lease, and the relay's limit on its reports would set the pace.
+func (b *bench) timeAllocations(t harness.T, c harness.Client, hosts int, pool, goal string) {
 	var allocations, releases timings
-	for range scaled(b, 500) {
-		var lease harness.Lease
-		allocations = append(allocations, timed(func() { lease = c.Allocate(t, harness.Params{"backend": "android-instance"}) }))
-		releases = append(releases, timed(func() { lease.Release(t).OK(t) }))
+	for len(allocations) < scaled(b, 300) {
+		leases := make([]harness.Lease, min(hosts, 500))
+		for i := range leases {
+			allocations = append(allocations, timed(func() { leases[i] = c.Allocate(t, harness.Params{"backend": "android-instance"}) }))
+		}
+		for _, lease := range leases {
+			releases = append(releases, timed(func() { lease.Release(t).OK(t) }))
+		}
 	}
 	b.recordSpread(pool+": allocate", goal, allocations)
 	b.recordSpread(pool+": release", "", releases)

@@ -99,8 +99,13 @@ func measureScaling(b *bench, t harness.T) {
 		p.recordCPU(b, run.name, "µs", func(time.Duration) float64 { return leases }, func() {
 			took := timed(func() {
 				together(t, make([]struct{}, run.callers), func(t harness.T, _ struct{}) {
-					for range run.each {
-						caller.Allocate(t, nil).Release(t).OK(t)
+					// Holding them spreads them over the hosts; see timeAllocations.
+					held := make([]harness.Lease, run.each)
+					for i := range held {
+						held[i] = caller.Allocate(t, nil)
+					}
+					for _, lease := range held {
+						lease.Release(t).OK(t)
 					}
 				})
 			})
