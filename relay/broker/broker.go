@@ -60,7 +60,7 @@ type Broker struct {
 	links   map[string]*link
 	changed chan struct{}
 
-	refusals refusalLog
+	refusals *refusalLog
 	// Reads have turns of their own, so that they never wait for the store.
 	readTurns, writeTurns *turns
 }
@@ -84,7 +84,7 @@ func New(ctx context.Context, config Config) (*Broker, error) {
 		writer:     writer{draft: leasing.NewPool(config.Limits, rand.Reader)},
 		view:       leasing.NewPool(config.Limits, rand.Reader),
 		activities: map[string]*activity{}, awaited: map[string]*awaited{}, links: map[string]*link{},
-		changed: make(chan struct{}), readTurns: newTurns(), writeTurns: newTurns(),
+		changed: make(chan struct{}), refusals: newRefusalLog(), readTurns: newTurns(), writeTurns: newTurns(),
 	}
 	b.stopWaiting = sync.OnceFunc(func() { close(b.noMoreWaiting) })
 	b.health.Store(&health{})

@@ -229,3 +229,23 @@ func TestBadReportIsRefused(t *testing.T) {
 		t.Errorf("on offer: %v", devices)
 	}
 }
+
+func TestFloodOfRefusalsHidesNoOther(t *testing.T) {
+	t.Parallel()
+	db := storetest.Open(t, store.Config{DataDir: t.TempDir()})
+	r := start(t, db)
+	for range 20_000 {
+		r.Record(leasing.Event{Kind: leasing.EventRefused, Actor: "anonymous"})
+	}
+	r.Record(leasing.Event{Kind: leasing.EventRefused, Actor: "caller:honest"})
+	var events []leasing.Event
+	eventually(t, "the honest refusal is in the history", func() bool {
+		var err error
+		events, err = db.Events(t.Context(), store.EventQuery{Limit: 1})
+		succeed(t, err)
+		return len(events) == 1 && events[0].Actor == "caller:honest"
+	})
+	if stored := events[0].ID; stored < 500 || stored > 1000 {
+		t.Errorf("%d refusals were stored", stored)
+	}
+}

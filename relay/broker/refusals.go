@@ -1,47 +1,58 @@
 package broker
 
 import (
+	"maps"
 	"sync"
+
+	"golang.org/x/time/rate"
 
 	"github.com/device-relay/device-relay/leasing"
 )
 
-// How many refusals go into the history in each tick. Metrics count the rest, so
-// a flood neither fills the disk nor hides the refusals of others.
+// How many refusals go into the history: at once, and then each second. Metrics
+// count the rest, so a flood neither fills the disk nor hides others' refusals.
 const (
-	maxRefusalsPerActor = 25
-	maxRefusals         = 250
+	actorRefusalBurst, actorRefusalRate = 500, 1
+	refusalBurst, refusalRate           = 5000, 20
 )
 
 // refusalLog holds refusals until the next tick.
 type refusalLog struct {
-	mu       sync.Mutex
-	events   []leasing.Event
-	perActor map[string]int
+	mu      sync.Mutex
+	events  []leasing.Event
+	all     *rate.Limiter
+	byActor map[string]*rate.Limiter
+}
+
+func newRefusalLog() *refusalLog {
+	return &refusalLog{all: rate.NewLimiter(refusalRate, refusalBurst), byActor: map[string]*rate.Limiter{}}
 }
 
 // Record adds a refusal to the history, soon.
 func (b *Broker) Record(event leasing.Event) {
 	event.At = b.Now()
 	b.config.OnEvent(event)
+	b.refusals.add(event)
+}
 
-	log := &b.refusals
+func (log *refusalLog) add(event leasing.Event) {
 	log.mu.Lock()
 	defer log.mu.Unlock()
-	if len(log.events) >= maxRefusals || log.perActor[event.Actor] >= maxRefusalsPerActor {
-		return
+	own := log.byActor[event.Actor]
+	if own == nil {
+		own = rate.NewLimiter(actorRefusalRate, actorRefusalBurst)
 	}
-	if log.perActor == nil {
-		log.perActor = map[string]int{}
+	// The length matters while the store is away, and nothing is taken.
+	if len(log.events) < refusalBurst && own.Allow() && log.all.Allow() {
+		log.events, log.byActor[event.Actor] = append(log.events, event), own
 	}
-	log.perActor[event.Actor]++
-	log.events = append(log.events, event)
 }
 
 func (log *refusalLog) take() []leasing.Event {
 	log.mu.Lock()
 	defer log.mu.Unlock()
+	maps.DeleteFunc(log.byActor, func(_ string, own *rate.Limiter) bool { return own.Tokens() >= actorRefusalBurst })
 	events := log.events
-	log.events, log.perActor = nil, nil
+	log.events = nil
 	return events
 }
