@@ -2,6 +2,7 @@ package forward
 
 import (
 	"archive/tar"
+	"bufio"
 	"compress/gzip"
 	"context"
 	"crypto/rand"
@@ -70,12 +71,25 @@ func (f *Forwarder) open(ctx context.Context, download protocol.Download) (*File
 		ContentType: response.Header.Get("Content-Type"), Name: strings.ToValidUTF8(f.masker.String(strings.TrimSuffix(name, `"`)), "_"),
 	}
 	switch {
-	case download.Listing || download.Diagnostics != nil:
-		return file, f.rewrite(file, f.masker.Copy)
 	case file.ContentType == "application/gzip":
 		return file, f.rewrite(file, f.maskArchive)
+	case download.Listing || download.Diagnostics != nil || file.isText():
+		return file, f.rewrite(file, f.masker.Copy)
 	}
 	return file, nil
+}
+
+// isText looks at the content, since the daemon gives a trace's log and a
+// screenshot one type, and the caller chooses their names.
+func (file *File) isText() bool {
+	const sniffed = 512
+	content := bufio.NewReaderSize(file.ReadCloser, sniffed)
+	head, _ := content.Peek(sniffed) // a download that breaks off comes short of its size
+	file.ReadCloser = struct {
+		io.Reader
+		io.Closer
+	}{content, file.ReadCloser}
+	return len(head) == int(min(file.Size, sniffed)) && strings.HasPrefix(http.DetectContentType(head), "text/")
 }
 
 func (f *Forwarder) isPublishedLog(id string) bool {

@@ -239,6 +239,14 @@ func TestCommandsAndFiles(t *testing.T) {
 			t.Errorf("the record is %s", text)
 		}
 	})
+	t.Run("a trace is masked", func(t *testing.T) {
+		l.run(t, request{command: "trace", positionals: []string{"start"}})
+		l.run(t, request{command: "screenshot", meta: harness.Params{"debug": true}})
+		text := string(l.artifact(t, l.run(t, request{command: "trace", positionals: []string{"stop"}})))
+		if l.wantMasked(t, text); !strings.Contains(text, "screenshot") {
+			t.Errorf("the trace is %s", text)
+		}
+	})
 	t.Run("the app's log is published", func(t *testing.T) {
 		if log := l.artifact(t, l.run(t, request{command: "logs"})); len(log) > 0 {
 			t.Errorf("before anything was logged, the log is %q", log)
