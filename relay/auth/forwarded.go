@@ -49,11 +49,12 @@ func (a *Authority) BaseURL(r *http.Request) string {
 // a credential. It fails if r may have come through a TLS proxy that nobody named.
 func (a *Authority) URLForSecrets(r *http.Request) (string, error) {
 	base := a.BaseURL(r)
-	if a.config.PublicURL == "" && !SafeURL(base) && (!a.config.AllowInsecure || lastValue(r.Header, "X-Forwarded-Proto") == "https") {
-		return "", invalid("The relay cannot tell at which URL callers reach it, and will not guess a plain http one",
-			"Ask the pool's admin to start it with --public-url, or with --trusted-proxy for the proxy in front.")
+	stated := r.Header.Get("X-Forwarded-Proto")
+	if a.config.PublicURL != "" || strings.HasPrefix(base, "https:") || stated == "http" || (stated == "" && SafeURL(base)) {
+		return base, nil
 	}
-	return base, nil
+	return "", invalid("The relay cannot tell at which URL callers reach it, and will not guess a plain http one",
+		"Ask the pool's admin to start it with --public-url, or with --trusted-proxy for the proxy in front.")
 }
 
 // lastValue is what the nearest proxy added to a list.

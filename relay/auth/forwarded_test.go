@@ -1,8 +1,6 @@
 package auth
 
 import (
-	"net/http"
-	"net/http/httptest"
 	"net/netip"
 	"testing"
 )
@@ -28,24 +26,27 @@ func TestForwardedHeadersCountOnlyFromTrustedProxies(t *testing.T) {
 	}
 }
 
-func TestProfileNeverGuessesPlainHTTP(t *testing.T) {
+func TestNoSecretIsLedFromTLSToPlainHTTP(t *testing.T) {
 	t.Parallel()
-	s := newStore(t)
-	token, _ := issue(t, openIdle(t, s, Config{}), Grant{Tenant: "acme"})
 	for _, c := range []struct {
-		config Config
-		proto  string
-		status int
+		config      Config
+		base, proto string
+		want        string
 	}{
-		{Config{}, "", http.StatusBadRequest},
-		{Config{AllowInsecure: true}, "https", http.StatusBadRequest},
-		{Config{AllowInsecure: true}, "", http.StatusOK},
-		{Config{PublicURL: "https://relay.test"}, "https", http.StatusOK},
+		{Config{}, "https://relay.test", "", "https://relay.test"},
+		{Config{}, "http://127.0.0.1:4310", "", "http://127.0.0.1:4310"},
+		{Config{}, "http://localhost:4310", "", "http://localhost:4310"},
+		{Config{}, "http://relay.test", "http", "http://relay.test"},
+		{Config{PublicURL: "https://pool.test"}, "http://relay.test", "https", "https://pool.test"},
+		{Config{}, "http://relay.test", "", ""},
+		{Config{AllowInsecure: true}, "http://relay.test", "", ""},
+		{Config{}, "http://relay.test", "https", ""},
+		{Config{}, "http://relay.test", "https, http", ""},
+		{Config{}, "http://127.0.0.1:4310", "https", ""},
 	} {
-		recorder := httptest.NewRecorder()
-		openIdle(t, s, c.config).serveProfile(recorder, request("GET /", token, "X-Forwarded-Proto", c.proto))
-		if recorder.Code != c.status {
-			t.Errorf("%+v gives %s", c, recorder.Body)
+		got, err := (&Authority{config: c.config}).URLForSecrets(request("GET "+c.base+"/", "", "X-Forwarded-Proto", c.proto))
+		if got != c.want || (err != nil) != (c.want == "") {
+			t.Errorf("%+v gives %q, %v", c, got, err)
 		}
 	}
 }

@@ -62,23 +62,3 @@ func FuzzAHostsNamesStayText(f *testing.F) {
 		}
 	})
 }
-
-func TestATicketNeverLeadsFromTLSToPlainHTTP(t *testing.T) {
-	for _, c := range []struct {
-		base, forwarded string
-		risky           bool
-	}{
-		{"https://relay.test", "", false},
-		{"http://127.0.0.1:4310", "", false},
-		{"http://localhost:4310", "", false},
-		{"http://relay.test", "http", false},
-		{"http://relay.test", "", true},
-		{"http://relay.test", "https", true},
-		{"http://relay.test", "https, http", true},
-		{"http://127.0.0.1:4310", "https", true},
-	} {
-		if mayDropTLS(c.base, http.Header{"X-Forwarded-Proto": {c.forwarded}}) != c.risky {
-			t.Errorf("%+v", c)
-		}
-	}
-}

@@ -5,9 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
-	"net/url"
 	"strconv"
 	"sync"
 	"unicode/utf8"
@@ -82,8 +80,8 @@ func (s *Service) preflight(w http.ResponseWriter, r *request) error {
 // ticket repeats the caller's own credentials, since the client sends no others
 // with its PUT. Without a ticket it uses POST /upload, at the address that it knows.
 func (s *Service) ticket(r *request, id uploadID) *ticket {
-	base := s.config.Auth.BaseURL(r.Request)
-	if s.config.PublicURL == "" && mayDropTLS(base, r.Header) {
+	base, err := s.config.Auth.URLForSecrets(r.Request)
+	if err != nil {
 		return nil
 	}
 	headers := map[string]string{"content-type": "application/octet-stream"}
@@ -93,19 +91,6 @@ func (s *Service) ticket(r *request, id uploadID) *ticket {
 		}
 	}
 	return &ticket{URL: base + "/upload/direct/" + id.String(), Headers: headers}
-}
-
-// mayDropTLS reports whether a plain address is only a guess: the client may have
-// come through a proxy that ends TLS, and would send its token in the clear.
-func mayDropTLS(base string, header http.Header) bool {
-	address, err := url.Parse(base)
-	if err != nil {
-		return true
-	}
-	if stated := header.Get("X-Forwarded-Proto"); address.Scheme == "https" || stated != "" {
-		return address.Scheme != "https" && stated != "http"
-	}
-	return address.Hostname() != "localhost" && !net.ParseIP(address.Hostname()).IsLoopback()
 }
 
 func (s *Service) putDirect(w http.ResponseWriter, r *request) error {

@@ -10,8 +10,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tidwall/gjson"
-
 	"github.com/device-relay/device-relay/relay/store/storetest"
 	"github.com/device-relay/device-relay/test/harness"
 	"github.com/device-relay/device-relay/test/pebble"
@@ -100,8 +98,8 @@ func TestForwardedHeadersAndFailedSignIns(t *testing.T) {
 			}
 		}
 		reply := profile(relay.Token(t, harness.DefaultTenant), "198.51.100.1")
-		want := map[bool]string{true: "https://relay.test", false: relay.URL}[trusted]
-		if got := gjson.GetBytes(reply.Body, "connection.remoteConfigProfile.daemonBaseUrl").Str; got != want {
+		want := map[bool]string{true: `"https://relay.test"`, false: "--trusted-proxy"}[trusted]
+		if !strings.Contains(string(reply.Body), want) {
 			t.Errorf("trusting %s, a valid token got %v", proxy, reply)
 		}
 		relay.Stop(t)
