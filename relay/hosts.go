@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"time"
 	"unicode/utf8"
 
 	"github.com/go-json-experiment/json"
@@ -75,7 +74,6 @@ func (d *hostDoor) join(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(headerTimeout))
 	var request protocol.JoinRequest
 	if err := json.UnmarshalRead(http.MaxBytesReader(w, r.Body, maxJoinRequest), &request); err != nil {
 		return &protocol.Error{Code: protocol.CodeInvalidArgs, Message: "the request to join is not the expected JSON", Hint: "Join with 'device-relay hostagent run'."}

@@ -13,10 +13,12 @@ import (
 	"github.com/device-relay/device-relay/protocol"
 )
 
-// Limits on callers' connections. Bodies have their own, route by route.
+// Limits on callers' connections.
 const (
 	headerTimeout = 10 * time.Second
 	maxHeaderSize = 64 << 10
+	// bodyTimeout holds on routes that set none of their own, as /rpc and uploads do.
+	bodyTimeout = time.Minute
 	// idleTimeout outlasts a load balancer's usual 60 s, or it would reuse a closed connection.
 	idleTimeout = 2 * time.Minute
 )
@@ -35,7 +37,7 @@ func (s *Server) Run(ctx context.Context) error {
 	defer cutShort(nil)
 	server := &http.Server{
 		Handler:           s.routes(),
-		ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderSize,
+		ReadHeaderTimeout: headerTimeout, ReadTimeout: bodyTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderSize,
 		BaseContext: func(net.Listener) context.Context { return requests },
 		// Mostly port scanners' failed TLS handshakes.
 		ErrorLog: slog.NewLogLogger(s.config.Logger.Handler(), slog.LevelDebug),

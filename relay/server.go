@@ -128,7 +128,6 @@ func (s *Server) assemble(ctx context.Context, db *store.Store) (err error) {
 	s.files, err = files.New(files.Config{
 		Logger: logger, Broker: s.broker, Hub: s.hub, Auth: s.auth, Metrics: counters, PeerClient: s.peerClient,
 		Dir: filepath.Join(config.Store.DataDir, "uploads"), Space: config.UploadSpace, Retention: config.UploadRetention,
-		PublicURL: config.Auth.PublicURL,
 	})
 	if err != nil {
 		return err

@@ -54,8 +54,6 @@ type Config struct {
 	Metrics *metrics.Metrics
 	// PeerClient reaches the other replicas and authenticates itself to them.
 	PeerClient *http.Client
-	// PublicURL is the relay's address, if its admin has stated it.
-	PublicURL string
 	// Dir holds the cache of builds.
 	Dir string
 	// Space bounds the cache, in bytes. One owner may take half of it.
