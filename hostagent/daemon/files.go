@@ -10,6 +10,7 @@ import (
 	"maps"
 	"net/http"
 	"net/url"
+	"os"
 	"strings"
 
 	"github.com/go-json-experiment/json"
@@ -69,11 +70,16 @@ func (d *Daemon) Diagnostics(ctx context.Context, of protocol.Diagnostics) (resp
 }
 
 // Upload hands the daemon a build, and returns the id under which it installs it.
-func (d *Daemon) Upload(ctx context.Context, build protocol.BuildRef, content *io.SectionReader) (string, error) {
-	if strings.ContainsFunc(build.FileName, func(r rune) bool { return r < ' ' || r > '~' }) {
-		return d.uploadWithTicket(ctx, build, content)
+func (d *Daemon) Upload(ctx context.Context, build protocol.BuildRef, file *os.File) (string, error) {
+	info, err := file.Stat()
+	if err != nil {
+		return "", err
 	}
-	return d.uploadStep(ctx, http.MethodPost, "/upload", content, content.Size(),
+	if strings.ContainsFunc(build.FileName, func(r rune) bool { return r < ' ' || r > '~' }) {
+		return d.uploadWithTicket(ctx, build, io.NewSectionReader(file, 0, info.Size()))
+	}
+	// Given the file itself, net/http has the kernel send it, and then closes it.
+	return d.uploadStep(ctx, http.MethodPost, "/upload", file, info.Size(),
 		http.Header{"X-Artifact-Type": {build.ArtifactType}, "X-Artifact-Filename": {build.FileName}})
 }
 

@@ -125,11 +125,7 @@ func (f *Forwarder) attachBuild(ctx context.Context, build protocol.BuildRef, bo
 		}
 	}
 	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	id, err := f.daemon.Upload(ctx, build, io.NewSectionReader(file, 0, info.Size()))
+	id, err := f.daemon.Upload(ctx, build, file)
 	if err != nil {
 		return nil, err
 	}
