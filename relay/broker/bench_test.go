@@ -23,12 +23,17 @@ func BenchmarkAllocate(b *testing.B) {
 		b.Run(fmt.Sprintf("hosts=%d", hosts), func(b *testing.B) {
 			r := crowdedPool(b, hosts)
 			var took []time.Duration
+			var held []*leasing.Lease
 			for b.Loop() {
 				started := time.Now()
-				lease := r.allocate(0)
+				held = append(held, r.allocate(0))
 				took = append(took, time.Since(started))
-				_, err := r.End(r.ctx, lease.Handle, leasing.CauseReleased, "test")
-				succeed(b, err)
+				// If one host got every lease, the limit on its reports would set the pace.
+				if len(held) > 50 {
+					_, err := r.End(r.ctx, held[0].Handle, leasing.CauseReleased, "test")
+					succeed(b, err)
+					held = held[1:]
+				}
 			}
 			slices.Sort(took)
 			b.ReportMetric(took[len(took)/2].Seconds()*1000, "p50-ms")
