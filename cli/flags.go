@@ -19,8 +19,11 @@ func secretFlag(flags *flag.FlagSet, name, usage string) func() (string, error) 
 	value := flags.String(name, "", usage)
 	path := flags.String(name+"-file", "", "a `file` that holds the value of --"+name)
 	return func() (string, error) {
-		if *value != "" || *path == "" {
+		if *path == "" {
 			return strings.TrimSpace(*value), nil
+		}
+		if *value != "" {
+			return "", usageErrorf("both --%s and --%[1]s-file are set, as a flag, a DEVICE_RELAY_ variable or in --config; keep one", name)
 		}
 		file, err := os.Open(*path)
 		if err != nil {
@@ -31,7 +34,10 @@ func secretFlag(flags *flag.FlagSet, name, usage string) func() (string, error) 
 		if err != nil {
 			return "", fmt.Errorf("read --%s-file: %w", name, err)
 		}
-		return strings.TrimSpace(string(text)), nil
+		if secret := strings.TrimSpace(string(text)); secret != "" {
+			return secret, nil
+		}
+		return "", fmt.Errorf("--%s-file %s is empty", name, *path)
 	}
 }
 
