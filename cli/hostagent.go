@@ -12,10 +12,12 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/device-relay/device-relay/deploy"
 	"github.com/device-relay/device-relay/hostagent"
 	"github.com/device-relay/device-relay/hostagent/builds"
 	"github.com/device-relay/device-relay/protocol"
@@ -32,10 +34,18 @@ func (a *app) hostagentCommand() *command {
 		},
 		setup: func(flags *flag.FlagSet) runFunc {
 			readConfig := a.hostFlags(flags)
+			logFile := flags.String("rotate-log", "", "the `file` that stderr is appended to, to be kept short; install sets it on macOS")
 			return func(ctx context.Context, _ []string) error {
 				config, err := readConfig()
 				if err != nil {
 					return err
+				}
+				if *logFile != "" {
+					rotating, stop := context.WithCancel(ctx)
+					var rotation sync.WaitGroup
+					rotation.Go(func() { deploy.RotateLog(rotating, config.Logger, *logFile) })
+					defer rotation.Wait()
+					defer stop()
 				}
 				return runHostAgent(ctx, config)
 			}

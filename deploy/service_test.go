@@ -1,7 +1,9 @@
 package deploy_test
 
 import (
+	"context"
 	"encoding/xml"
+	"log/slog"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -66,7 +68,8 @@ func TestLaunchAgent(t *testing.T) {
 	text, err := os.ReadFile(m.File)
 	harness.Check(t, err)
 	harness.Check(t, xml.Unmarshal(text, &plist))
-	if !slices.Equal(plist.Arguments, append([]string{"/usr/bin/caffeinate", "-is"}, s.Command...)) || !slices.Equal(plist.Values, []string{awkward}) {
+	want := slices.Concat([]string{"/usr/bin/caffeinate", "-is"}, s.Command, []string{"--rotate-log=" + home + "/Library/Logs/device-relay/hostagent.log"})
+	if !slices.Equal(plist.Arguments, want) || !slices.Equal(plist.Values, []string{awkward}) {
 		t.Errorf("the property list reads as %q", plist)
 	}
 	if info, _ := os.Stat(m.File); info.Mode().Perm() != 0o600 {
@@ -78,6 +81,25 @@ func TestLaunchAgent(t *testing.T) {
 	}
 	if err := deploy.NewManager("darwin", home, 0).Check(s); err == nil {
 		t.Error("root may install a LaunchAgent")
+	}
+}
+
+func TestALongLogIsRotatedUnderItsWriter(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "hostagent.log")
+	log, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	harness.Check(t, err)
+	defer log.Close()
+	once, cancel := context.WithCancel(t.Context())
+	cancel()
+	long := strings.Repeat("old\n", 5<<20)
+	for _, text := range []string{long, "new\n"} {
+		_, err = log.WriteString(text)
+		harness.Check(t, err)
+		deploy.RotateLog(once, slog.New(slog.NewTextHandler(t.Output(), nil)), path)
+	}
+	current, _ := os.ReadFile(path)
+	if previous, _ := os.ReadFile(path + ".1"); string(current) != "new\n" || string(previous) != long {
+		t.Errorf("the log has %d bytes and its copy %d", len(current), len(previous))
 	}
 }
 
