@@ -37,16 +37,12 @@ type link struct {
 	logger *slog.Logger
 	relay  *relay
 	calls  *call.Server
-	// unscanned is the problem that the devices have until they are first looked for.
-	unscanned string
 	// enrolment is replaced when the relay renews the credential.
 	enrolment atomic.Pointer[Enrolment]
 }
 
-// newLink must be called before the devices' manager runs.
 func newLink(a *agent, r *relay) *link {
-	_, _, unscanned := a.devices.Offers()
-	return &link{agent: a, logger: a.config.Logger, relay: r, unscanned: unscanned}
+	return &link{agent: a, logger: a.config.Logger, relay: r}
 }
 
 // Run joins, then dials for ever.
@@ -85,15 +81,9 @@ func (l *link) awaitFirstScan(ctx context.Context) {
 	if _, err := l.listing.await(ctx); err != nil {
 		return
 	}
-	// Cleaning after a crash also signals a change, and may come first.
-	for ctx.Err() == nil {
-		if _, _, problem := l.devices.Offers(); problem != l.unscanned {
-			return
-		}
-		select {
-		case <-l.devices.Changed():
-		case <-ctx.Done():
-		}
+	select {
+	case <-l.devices.Scanned():
+	case <-ctx.Done():
 	}
 }
 

@@ -126,7 +126,7 @@ func (m *machine) start(t *testing.T, config devices.Config) running {
 	})
 	r := running{manager, func() { cancel(); run.Wait() }}
 	t.Cleanup(r.stop)
-	harness.Eventually(t, "the first scan", func() bool { return !strings.Contains(r.problem(), "still looking") })
+	<-r.Scanned()
 	return r
 }
 

@@ -193,6 +193,9 @@ func (m *Manager) Offers() (devices []protocol.Device, capacity int, problem str
 // Changed receives a value after Offers may have changed. It is for one reader.
 func (m *Manager) Changed() <-chan struct{} { return m.changed }
 
+// Scanned is closed once the devices have first been looked for.
+func (m *Manager) Scanned() <-chan struct{} { return m.scanned }
+
 // SetDraining says whether leases have stopped coming, so that none need be kept warm.
 func (m *Manager) SetDraining(draining bool) {
 	m.mu.Lock()
