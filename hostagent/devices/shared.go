@@ -196,6 +196,10 @@ func (m *Manager) acquireShared(ctx context.Context, handle, offerID string) (Le
 		signal(m.relist)
 	}
 	apps, err := m.tools.apps(ctx, r.leased().Device, everyApp)
+	if err == nil && len(apps) == 0 {
+		// Every device has system apps. The cleaning would remove all the owner's.
+		err = errUnreadableApps
+	}
 	if err != nil {
 		signal(m.relist) // it may have been unplugged
 		return Leased{}, err

@@ -191,6 +191,23 @@ func TestNoAppIsRemovedWithoutAListFromBefore(t *testing.T) {
 	}
 }
 
+func TestAnEmptyListOfAppsIsNotBelieved(t *testing.T) {
+	m := newMachine(t)
+	r := m.start(t, sharing("all"))
+	m.Add(standin.Android, "R58M", "Galaxy").Install(ownersApp, "")
+	r.awaitInPool(t, "R58M")
+	// The SDK comes before PATH, so this adb is the one that runs.
+	adb := filepath.Join(m.Home, "Library/Android/sdk/emulator/adb")
+	harness.Check(t, errors.Join(os.MkdirAll(filepath.Dir(adb), 0o700), os.Symlink("/usr/bin/true", adb)))
+	_, err := r.Acquire(t.Context(), "lease", "R58M")
+	wantError(t, err, "list of apps could not be read")
+	harness.Check(t, os.Remove(adb))
+	r.release(t, "lease")
+	if calls := m.Calls("uninstall"); len(calls) > 0 {
+		t.Errorf("ran %q", calls)
+	}
+}
+
 func TestDeviceUnpluggedInALeaseIsCleanedWhenItReturns(t *testing.T) {
 	m := newMachine(t)
 	phone := m.Add(standin.Android, "R58M", "Galaxy")
