@@ -179,6 +179,7 @@ func measureAdmin(b *bench, t harness.T) {
 		server.Stop(t)
 		b.record(measure{name: "a million events: start-up, ms"}, ours, millis(timed(func() { server.Restart(t) })))
 	}
+	b.timeRounds("a million events: a search that finds nothing", func() { server.Admin(t, "events", "--search", "absent") })
 	for _, command := range []string{"usage", "events", "events --tenant team7"} {
 		b.timeRounds("a million events: "+command, func() {
 			if listing := server.Admin(t, strings.Fields(command)...); !strings.Contains(listing, "team7") {

@@ -1,9 +1,11 @@
 package main
 
 import (
+	"crypto/sha256"
 	"errors"
 	"io"
 	"math"
+	"os"
 	"time"
 
 	"github.com/device-relay/device-relay/test/badlink"
@@ -39,6 +41,9 @@ func measureCalls(b *bench, t harness.T) {
 			b.record(measure{kind.name + ", 64 at once, calls/s", true, kind.rateGoal}, r.name, many.perSecond)
 			recordCPU(kind.name+", 64 at once", kind.cpuGoal, many)
 		}
+		if r.name == ours {
+			recordCPU("floor: /health on a new connection, 64 at once", "", r.run(t, load{exchanges: only(r.health()), fresh: true, callers: 64, count: 150, length: step}))
+		}
 		snapshot := r.run(t, load{exchanges: only(r.command("snapshot", 200_000, nil)), length: step / 2})
 		b.record(measure{name: "200 KB reply, p50 µs"}, r.name, micros(snapshot.percentile(50)))
 		recordCPU("200 KB reply", "", snapshot)
@@ -47,12 +52,25 @@ func measureCalls(b *bench, t harness.T) {
 
 func measureTransfers(b *bench, t harness.T) {
 	apart(t, func(t harness.T) {
-		b.interleave(t, b.startAll(t, nil), func(r *rig) { b.transfer(t, r, "200 MB on loopback", 200e6, "2x frp") })
+		b.interleave(t, b.startAll(t, nil), func(r *rig) {
+			if b.transfer(t, r, "200 MB on loopback", 200e6, "2x frp"); r.name == ours {
+				b.timeStoring(t, scaled(b, int64(200e6)))
+			}
+		})
 	})
 	// The link decides these, so one round is enough.
 	for _, r := range b.startAll(t, distant()) {
 		b.transfer(t, r, "200 MB at 50 ms", 200e6, "2x frp")
 	}
+}
+
+// timeStoring does what the relay and the host each do to an upload, and no tunnel does.
+func (b *bench) timeStoring(t harness.T, size int64) {
+	file, err := os.CreateTemp(harness.TempDir(t), "build")
+	harness.Check(t, err)
+	defer file.Close()
+	took := timed(func() { harness.Check(t, writeNoise(io.MultiWriter(sha256.New(), file), size)) })
+	b.record(measure{name: "floor: hashing and storing a build once, ms per GB"}, ours, millis(took)*1e9/float64(size))
 }
 
 func measureWAN(b *bench, t harness.T) {
