@@ -1,6 +1,8 @@
 package cli
 
 import (
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strings"
@@ -54,5 +56,14 @@ func TestASecretsFileIsNeverPassedOver(t *testing.T) {
 	t.Setenv("DEVICE_RELAY_TOKEN", "one")
 	if got, code := runWithFile(t, "another", "status --token-file"); code != exitUsage || !strings.Contains(got, "both") {
 		t.Errorf("a file beside a variable gave %d: %s", code, got)
+	}
+}
+
+func TestAProfileGivenInFullAsksNoRelay(t *testing.T) {
+	t.Setenv("AGENT_DEVICE_DAEMON_AUTH_TOKEN", "of-another-pool")
+	relay := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Error("the relay was asked") }))
+	defer relay.Close()
+	if got, code := runWithFile(t, "", "profile --relay "+relay.URL+" --tenant acme --platform ios --out"); code != 0 {
+		t.Error(got)
 	}
 }

@@ -87,7 +87,9 @@ func (p *remoteProfile) complete(ctx context.Context, target relayFlags) error {
 	if err != nil {
 		return err
 	}
-	if *target.url = cmp.Or(*target.url, os.Getenv("AGENT_DEVICE_DAEMON_BASE_URL")); *target.url != "" {
+	// The sandbox's token may be for another pool, so it is not sent unless something is left to ask.
+	allGiven := *target.url != "" && p.Tenant != "" && p.Platform != ""
+	if *target.url = cmp.Or(*target.url, os.Getenv("AGENT_DEVICE_DAEMON_BASE_URL")); *target.url != "" && !allGiven {
 		token = cmp.Or(token, strings.TrimSpace(os.Getenv("AGENT_DEVICE_DAEMON_AUTH_TOKEN")))
 	}
 	target.token = func() (string, error) { return token, nil }
