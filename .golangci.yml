@@ -29,7 +29,6 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
-      allow-unused: true
     sloglint:
       no-global: all # loggers are injected
       no-mixed-args: false

@@ -105,7 +105,7 @@ func (a *app) followEvents(ctx context.Context, api *adminAPI, query url.Values,
 		}
 		lost = err != nil
 		if err := api.await(ctx, err); ctx.Err() != nil {
-			return nil //nolint:nilerr // an interrupt is how following ends
+			return nil // an interrupt is how following ends
 		} else if err != nil {
 			return err
 		}
@@ -126,7 +126,7 @@ func readEvents(ctx context.Context, api *adminAPI, query url.Values, show func(
 	for lines := bufio.NewReader(body); ; silence.Reset(streamSilence) {
 		line, broken := lines.ReadBytes('\n')
 		if broken != nil {
-			return nil //nolint:nilerr // see above
+			return nil
 		}
 		if data, ok := bytes.CutPrefix(line, []byte("data:")); ok {
 			var event protocol.EventInfo

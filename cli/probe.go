@@ -43,7 +43,7 @@ func probe(ctx context.Context, listen, serverName string) error {
 	if host == "" || net.ParseIP(host).IsUnspecified() {
 		host = "localhost"
 	}
-	config := &tls.Config{InsecureSkipVerify: true, ServerName: serverName} //nolint:gosec // the certificate is for the public name, and nothing secret is sent
+	config := &tls.Config{InsecureSkipVerify: true, ServerName: serverName} // the certificate is for the public name, and nothing secret is sent
 	client := &http.Client{Timeout: probeTimeout, Transport: &http.Transport{TLSClientConfig: config, DisableKeepAlives: true}}
 	target := net.JoinHostPort(host, port) + "/livez"
 	_, err = fetchOK(ctx, client, "https://"+target)

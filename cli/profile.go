@@ -141,5 +141,5 @@ func (p *remoteProfile) save(path string, force bool) error {
 	if old, _ := os.ReadFile(path); len(old) > 0 && !force && !bytes.Equal(old, text.Bytes()) {
 		return fmt.Errorf("%s exists and holds something else; pass --force to replace it, or --out for another file", path)
 	}
-	return os.WriteFile(path, text.Bytes(), 0o644) //nolint:gosec // it holds no secret, and is meant to be checked in
+	return os.WriteFile(path, text.Bytes(), 0o644) // it holds no secret, and is meant to be checked in
 }

@@ -146,7 +146,7 @@ func (p *Pool) Remove(now time.Time, id, actor string) error {
 // comes back, it takes no new ones until it has.
 func (p *Pool) abandonHost(now time.Time, host *hostEntry, cause Cause, detail, actor string) {
 	for _, lease := range sortedLeases(host.leases) {
-		switch lease.State { //nolint:exhaustive // the others are not on a host
+		switch lease.State { // the others are not on a host
 		case Reserving:
 			p.retry(now, lease, detail)
 		case Active:

@@ -103,7 +103,7 @@ func (d *hostDoor) dialCalls(w http.ResponseWriter, r *http.Request) error {
 	}
 	session, control, err := d.hub.AcceptCalls(w, r, hostID)
 	if err != nil {
-		return nil //nolint:nilerr // the request has been answered
+		return nil // the request has been answered
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -77,8 +77,8 @@ func (s *Server) framed(handler http.Handler) http.Handler {
 // newRequestID must not repeat across replicas and restarts, but need not be secret.
 func newRequestID() string {
 	var id [12]byte
-	binary.LittleEndian.PutUint64(id[:], rand.Uint64())  //nolint:gosec // see above
-	binary.LittleEndian.PutUint32(id[8:], rand.Uint32()) //nolint:gosec // see above
+	binary.LittleEndian.PutUint64(id[:], rand.Uint64())
+	binary.LittleEndian.PutUint32(id[8:], rand.Uint32())
 	return hex.EncodeToString(id[:])
 }
 

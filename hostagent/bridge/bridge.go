@@ -143,7 +143,7 @@ func (b *Bridge) listen(ctx context.Context) (int, error) {
 		b.listener = netutil.LimitListener(listener, maxConnections)
 		b.running.Go(b.accept)
 	}
-	return b.listener.Addr().(*net.TCPAddr).Port, nil //nolint:forcetypeassert,errcheck // it listens on TCP
+	return b.listener.Addr().(*net.TCPAddr).Port, nil //nolint:errcheck // it listens on TCP
 }
 
 func (b *Bridge) accept() {

@@ -10,7 +10,7 @@ import (
 
 // agent-device's headers, in canonical form so that looking them up allocates nothing.
 const (
-	headerToken  = "X-Agent-Device-Token" //nolint:gosec // a header's name
+	headerToken  = "X-Agent-Device-Token" // a header's name
 	headerTenant = "X-Agent-Device-Tenant"
 )
 

@@ -31,7 +31,7 @@ type hook interface {
 func newHook(config Config, client *http.Client) (hook, error) {
 	switch {
 	case config.Hook == "":
-		return nil, nil //nolint:nilnil // having no hook is no error
+		return nil, nil // having no hook is no error
 	case !strings.HasPrefix(config.Hook, "http://") && !strings.HasPrefix(config.Hook, "https://"):
 		return &moduleHook{path: config.Hook, export: cmp.Or(config.HookExport, "default"), logger: config.Logger}, nil
 	case SafeURL(config.Hook) || config.AllowInsecure:

@@ -112,7 +112,7 @@ func (h *moduleHook) start() (*hookChild, error) {
 
 	c := &hookChild{startedAt: time.Now(), exited: make(chan struct{}), calls: calls, waiting: map[uint64]chan gjson.Result{}}
 	c.life, c.kill = context.WithCancelCause(context.Background())
-	cmd := exec.CommandContext(c.life, "node", "--eval", hookRunner, "--", h.path, h.export, strconv.Itoa(maxVerdict)) //nolint:gosec // the admin's own module
+	cmd := exec.CommandContext(c.life, "node", "--eval", hookRunner, "--", h.path, h.export, strconv.Itoa(maxVerdict)) // the admin's own module
 	// The relay's own settings hold the database's password, which the hook does not need.
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "DEVICE_RELAY_") })
 	cmd.Stdout, cmd.Stderr = hookOutput{h.logger, slog.LevelInfo}, hookOutput{h.logger, slog.LevelWarn}

@@ -47,7 +47,7 @@ func (a *Authority) issuer(url string) *issuer {
 	fresh.fetches = newCoalescer(issuerGap, issuerTimeout, fresh.fetch)
 	fresh.keys.Store(&issuerKeys{})
 	known, _ := a.issuers.LoadOrStore(url, fresh)
-	return known.(*issuer) //nolint:forcetypeassert // nothing else is stored
+	return known.(*issuer) // nothing else is stored
 }
 
 // verify returns the payload of a token that the issuer has signed.

@@ -149,8 +149,8 @@ func (b *Broker) Locate(hostID string) string {
 		return ""
 	}
 	replicas, holder := b.Replicas(), host.Replica
-	if b.Ready() != nil && mathrand.IntN(2) == 0 { //nolint:gosec // no secret
-		holder = replicas[mathrand.IntN(len(replicas))].ID //nolint:gosec // no secret
+	if b.Ready() != nil && mathrand.IntN(2) == 0 { // no secret
+		holder = replicas[mathrand.IntN(len(replicas))].ID // no secret
 	}
 	for _, replica := range replicas {
 		if replica.ID == holder && holder != b.self.ID {

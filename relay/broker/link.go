@@ -209,7 +209,7 @@ func (l *link) news() (*protocol.Assignments, *protocol.Goodbye) {
 	assignments := &protocol.Assignments{Draining: host.Drained}
 	for _, lease := range b.view.LeasesOn(host) {
 		wish := protocol.WishClean
-		switch lease.State { //nolint:exhaustive // the others are being cleaned, or on no host
+		switch lease.State { // the others are being cleaned, or on no host
 		case leasing.Reserving:
 			wish = protocol.WishStart
 		case leasing.Active:

@@ -78,7 +78,7 @@ func newTLS(certificate source) TLS {
 		Peer: &tls.Config{
 			MinVersion: tls.VersionTLS13,
 			// The usual check wants the dialled address in the certificate.
-			InsecureSkipVerify: true, //nolint:gosec // VerifyConnection takes its place
+			InsecureSkipVerify: true, // VerifyConnection takes its place
 			VerifyConnection: func(state tls.ConnectionState) error {
 				own, err := certificate(&tls.ClientHelloInfo{})
 				if err != nil {

@@ -45,7 +45,7 @@ func (c *companion) serveDevice(listener net.Listener) error {
 		ReadHeaderTimeout: stallLimit, IdleTimeout: 2 * stallLimit, MaxHeaderBytes: headSize,
 		BaseContext: func(net.Listener) context.Context { return c.ctx },
 		ConnState: func(_ net.Conn, state http.ConnState) {
-			switch state { //nolint:exhaustive // only a connection's start and end count
+			switch state { // only a connection's start and end count
 			case http.StateNew:
 				connections.Add(1)
 			case http.StateClosed, http.StateHijacked:

@@ -271,7 +271,7 @@ func (s *Service) serveCompanion(w http.ResponseWriter, r *http.Request) error {
 	defer session.Close()
 	socket, err := websocket.Accept(w, r, nil)
 	if err != nil {
-		return nil //nolint:nilerr // Accept has answered
+		return nil // Accept has answered
 	}
 	// Whatever ends this, a tunnel cut too, the companion registers and dials again.
 	defer socket.CloseNow() //nolint:errcheck // it may be closed already

@@ -37,7 +37,7 @@ func copyTable(from *sql.Tx, to *Tx, table string) error {
 	if err := to.exec(`DELETE FROM ` + table); err != nil {
 		return err
 	}
-	rows, err := from.QueryContext(to.ctx, `SELECT * FROM `+table) //nolint:gosec // the name is from our own schema
+	rows, err := from.QueryContext(to.ctx, `SELECT * FROM `+table) // the name is from our own schema
 	if err != nil {
 		return err
 	}

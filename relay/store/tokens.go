@@ -52,7 +52,7 @@ func (s *Store) Trust(ctx context.Context, known string) (*Trust, error) {
 	// The stamp is read first: a commit between the reads then costs only another read.
 	err := s.db.QueryRowContext(ctx, `SELECT stamp FROM trust`).Scan(&trust.Stamp)
 	if err == nil && trust.Stamp == known {
-		return nil, nil //nolint:nilnil // nothing has changed
+		return nil, nil // nothing has changed
 	}
 	if err == nil {
 		trust.Keys, err = queryAll(ctx, s.db, scanKey, `SELECT id, secret FROM signing_keys ORDER BY rotated_at DESC NULLS FIRST`)

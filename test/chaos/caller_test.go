@@ -48,7 +48,7 @@ func (c *caller) work(working context.Context, t *testing.T) {
 
 // insist repeats a call until it succeeds. Once it is no longer wanted, it stops at
 // the first refusal, after which the relay holds nothing for it.
-func (c *caller) insist(t *testing.T, method string, params harness.Params, wanted context.Context) (harness.Reply, bool) { //nolint:revive // wanted does not bound the requests
+func (c *caller) insist(t *testing.T, method string, params harness.Params, wanted context.Context) (harness.Reply, bool) { // wanted does not bound the requests
 	t.Helper()
 	for ; t.Context().Err() == nil && !t.Failed(); time.Sleep(100 * time.Millisecond) {
 		reply, err := c.client.TryCall(t.Context(), method, params)

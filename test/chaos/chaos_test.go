@@ -14,7 +14,6 @@ import (
 	"github.com/device-relay/device-relay/test/harness"
 )
 
-//nolint:gochecknoglobals // test flags are declared before the tests run
 var (
 	seed        = flag.Uint64("seed", 1, "the seed of the faults and of the callers' choices")
 	hostCount   = flag.Int("hosts", 2, "hosts, each with two emulators")

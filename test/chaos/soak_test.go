@@ -17,7 +17,6 @@ import (
 	"github.com/device-relay/device-relay/test/harness"
 )
 
-//nolint:gochecknoglobals // test flags are declared before the tests run
 var (
 	soakLeases   = flag.Int("leases", 12, "leases in the soak")
 	soakCommands = flag.Int("commands", 1200, "commands in the soak")

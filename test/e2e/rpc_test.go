@@ -132,7 +132,7 @@ func TestSilentCallsAreKeptAlive(t *testing.T) {
 	leaving, leave := context.WithCancel(t.Context())
 	defer leave()
 	calls := []struct {
-		ctx    context.Context //nolint:containedctx // a table
+		ctx    context.Context // a table
 		method string
 		params P
 		begins string

@@ -39,7 +39,7 @@ func TestJobOverTLSOutlivesANewCertificate(t *testing.T) {
 }
 
 // The authority's challenges reach one replica, while the other asks for the certificate.
-func TestReplicasShareOneACMECertificate(t *testing.T) { //nolint:paralleltest // Pebble is set up through the environment
+func TestReplicasShareOneACMECertificate(t *testing.T) { // Pebble is set up through the environment
 	const domain = "relay.test"
 	public := harness.FreeAddr(t)
 	authority := pebble.Start(t, public)

@@ -32,7 +32,7 @@ func StartPostgres(t testing.TB) *Postgres {
 	p := &Postgres{t: t, bin: findPostgres(t), port: freePort(t)}
 	p.URL = fmt.Sprintf("postgres://relay@127.0.0.1:%d/postgres?sslmode=disable", p.port)
 	// t.TempDir is closed to other accounts.
-	dir, err := os.MkdirTemp("", "device-relay-postgres-") //nolint:usetesting // see above
+	dir, err := os.MkdirTemp("", "device-relay-postgres-")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -70,7 +70,7 @@ func (p *Postgres) Stop() {
 
 func (p *Postgres) run(tool string, args ...string) {
 	p.t.Helper()
-	cmd := exec.Command(filepath.Join(p.bin, tool), args...) //nolint:noctx // also runs in clean-up, after the test's context
+	cmd := exec.Command(filepath.Join(p.bin, tool), args...) // also runs in clean-up, after the test's context
 	cmd.Dir = p.dir
 	cmd.Env = append(os.Environ(), "PGDATA="+filepath.Join(p.dir, "data"))
 	if os.Geteuid() == 0 {
