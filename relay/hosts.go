@@ -108,7 +108,7 @@ func (d *hostDoor) dialCalls(w http.ResponseWriter, r *http.Request) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.open.Err() != nil {
-		go session.Close() //nolint:errcheck // the host dials again either way
+		go session.Close() // the host dials again either way
 		return nil
 	}
 	// The handler returns, and takes the request's memory with it.

@@ -143,7 +143,7 @@ func (b *Bridge) listen(ctx context.Context) (int, error) {
 		b.listener = netutil.LimitListener(listener, maxConnections)
 		b.running.Go(b.accept)
 	}
-	return b.listener.Addr().(*net.TCPAddr).Port, nil //nolint:errcheck // it listens on TCP
+	return b.listener.Addr().(*net.TCPAddr).Port, nil // it listens on TCP
 }
 
 func (b *Bridge) accept() {
@@ -164,7 +164,7 @@ func (b *Bridge) attach(companion *tunnel.Session) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if len(b.companions) == maxCompanions {
-		go b.companions[0].Close() //nolint:errcheck // never fails; its Serve waits for it too
+		go b.companions[0].Close() // never fails; its Serve waits for it too
 		b.companions = slices.Delete(b.companions, 0, 1)
 	}
 	b.companions = append(b.companions, companion)

@@ -24,7 +24,7 @@ func follow(t *testing.T, r *http.Request) func() (protocol.EventInfo, bool) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(r.Context(), harness.Patience)
 	t.Cleanup(cancel)
-	response, err := http.DefaultClient.Do(r.WithContext(ctx)) //nolint:bodyclose // cancel closes it
+	response, err := http.DefaultClient.Do(r.WithContext(ctx))
 	harness.Check(t, err)
 	if response.StatusCode != http.StatusOK {
 		t.Fatalf("the stream was refused: %s", response.Status)

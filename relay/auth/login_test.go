@@ -20,7 +20,7 @@ func exchange(t *testing.T, a *Authority, idToken string) (login Login, err erro
 	recorder := httptest.NewRecorder()
 	a.serveLogin(recorder, request("POST "+RouteLogin, idToken))
 	if recorder.Code != http.StatusOK {
-		return login, protocol.ReadError(recorder.Result()) //nolint:bodyclose // in memory
+		return login, protocol.ReadError(recorder.Result())
 	}
 	return login, json.Unmarshal(recorder.Body.Bytes(), &login)
 }

@@ -104,7 +104,7 @@ type exchange struct {
 
 func (g *Gateway) serveRPC(w http.ResponseWriter, r *http.Request) {
 	started := time.Now()
-	x := g.exchanges.Get().(*exchange) //nolint:errcheck // the pool holds nothing else
+	x := g.exchanges.Get().(*exchange) // the pool holds nothing else
 	x.Gateway, x.http, x.out, x.id = g, r, &responder{w: w}, w.Header().Get(protocol.HeaderRequestID)
 	defer x.recycle()
 	if err := x.serve(); err != nil {

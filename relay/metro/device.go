@@ -208,7 +208,7 @@ func (c *companion) forwardWebsocket(w http.ResponseWriter, r *http.Request) {
 	go func() { closed <- c.readDevice(device, e) }()
 	code, reason := c.writeDevice(device, e, closed)
 	// The closing handshake can take seconds, and must not keep other messages waiting.
-	go device.Close(code, reason) //nolint:errcheck // either way the socket is closed
+	go device.Close(code, reason) // either way the socket is closed
 	farewell.Code = int(code)
 }
 

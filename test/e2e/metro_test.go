@@ -120,7 +120,7 @@ func hintedBridge(t *testing.T, device standin.Device, app string) (fromDevice h
 
 func dialSocket(t *testing.T, address string) *websocket.Conn {
 	t.Helper()
-	socket, _, err := websocket.Dial(t.Context(), address, nil) //nolint:bodyclose // the library closes it
+	socket, _, err := websocket.Dial(t.Context(), address, nil)
 	harness.Check(t, err)
 	socket.SetReadLimit(-1)
 	t.Cleanup(func() { _ = socket.CloseNow() })

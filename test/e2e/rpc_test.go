@@ -102,7 +102,7 @@ func TestLeaseCalls(t *testing.T) {
 // silentCall sends a request whose answer is held up, and returns the rest of its
 // response once a keep-alive has come.
 func silentCall(ctx context.Context, client harness.Client, method string, params harness.Params) (rest func() string, err error) {
-	response, err := client.Open(ctx, http.MethodPost, "/rpc", strings.NewReader(harness.Envelope(method, params))) //nolint:bodyclose // rest does
+	response, err := client.Open(ctx, http.MethodPost, "/rpc", strings.NewReader(harness.Envelope(method, params)))
 	if err != nil {
 		return nil, err
 	}
