@@ -249,3 +249,23 @@ func TestSecondDrainIsNoNews(t *testing.T) {
 		t.Errorf("the history has %v", events)
 	}
 }
+
+func TestSweepEndsWaitsThatNobodyIsBehind(t *testing.T) {
+	for name, adjust := range map[string]func(*leasing.Facts){
+		"a revoked token": func(f *leasing.Facts) { f.TokenRevoked = func(id string) bool { return id == "beta" } },
+		"a dead replica":  func(f *leasing.Facts) { f.ReplicaLives = func(string) bool { return false } },
+		"a caller who left in an outage": func(f *leasing.Facts) {
+			f.MayHaveOrphans, f.Awaited = true, func(*leasing.Lease) bool { return false }
+		},
+	} {
+		w := newWorld(t)
+		w.addDevices("a", emulator("1"))
+		holder, waiter := w.ask("acme", android()), w.ask("beta", android())
+		facts := calmFacts()
+		adjust(&facts)
+		w.Sweep(w.now, facts)
+		if w.where(holder) != "a/1" || w.where(waiter) != "ended" {
+			t.Errorf("after %s the holder is at %s and the waiter is %s", name, w.where(holder), w.where(waiter))
+		}
+	}
+}

@@ -3,6 +3,7 @@ package leasing
 import (
 	"cmp"
 	"container/list"
+	"iter"
 	"slices"
 	"strings"
 )
@@ -75,7 +76,7 @@ func (p *Pool) refresh(host *hostEntry, freed bool) {
 	}
 	p.stamp++
 	if host.element == nil && len(host.free) > 0 {
-		host.element, host.freedAt, p.freedAt = p.open.PushFront(host), p.stamp, p.stamp
+		host.element, host.freedAt = p.open.PushFront(host), p.stamp
 	}
 }
 
@@ -179,9 +180,12 @@ func (h *hostEntry) load() int {
 }
 
 // hostsToTry yields the open hosts that have not yet been found useless for the line.
-func (p *Pool) hostsToTry(l *line) func(yield func(*hostEntry) bool) {
+func (p *Pool) hostsToTry(l *line) iter.Seq[*hostEntry] {
+	return p.freedSince(l.blockedAt[oneIf(p.capped())])
+}
+
+func (p *Pool) freedSince(since int64) iter.Seq[*hostEntry] {
 	return func(yield func(*hostEntry) bool) {
-		since := l.blockedAt[oneIf(p.capped())]
 		for element := p.open.Front(); element != nil; element = element.Next() {
 			host, _ := element.Value.(*hostEntry)
 			if host.freedAt <= since || !yield(host) {

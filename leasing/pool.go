@@ -33,9 +33,13 @@ type Pool struct {
 
 	// open holds the hosts that could take a lease, most lately freed first.
 	open list.List
-	// stamp counts the changes that could let a waiter through. freedAt is the stamp
-	// of the last one that could do so for any tenant.
-	stamp, freedAt, scheduledAt int64
+	// stamp counts the changes that could let a waiter through. The others are the
+	// stamps at which the pool last fell below its cap, woke tenants and scheduled.
+	stamp, uncappedAt, wokenAt, scheduledAt int64
+	// wants has each selector that is in the queue, and origins counts the waiters by
+	// where they came from. Both are far fewer than the waiters.
+	wants   map[Selector]*want
+	origins map[origin]int
 
 	changedHosts   map[string]*Host
 	changedTenants map[string]*Tenant
@@ -56,6 +60,7 @@ func NewPool(limits Limits, random io.Reader) *Pool {
 		hosts: map[string]*hostEntry{}, hostNames: map[string]*hostEntry{}, tenants: map[string]*tenantEntry{},
 		leases: map[string]*Lease{}, unfinished: map[string]*Lease{}, newest: map[string]*Lease{},
 		repeats: map[repeatKey]*Lease{}, endedOn: map[runDevice]*Lease{},
+		wants: map[Selector]*want{}, origins: map[origin]int{},
 		changedHosts: map[string]*Host{}, changedTenants: map[string]*Tenant{}, changedLeases: map[string]*Lease{},
 	}
 }
@@ -157,7 +162,7 @@ func (p *Pool) indexLease(lease *Lease) {
 	p.stamp++
 	tenant.surveyedAt = 0
 	if wasCapped && !p.capped() {
-		p.freedAt = p.stamp
+		p.uncappedAt = p.stamp
 	}
 	if host != nil {
 		p.refresh(host, lease.State == Ended)
@@ -169,6 +174,10 @@ func (p *Pool) count(tenant *tenantEntry, lease *Lease, delta int) {
 	case Waiting:
 		p.waiting += delta
 		tenant.waiting += delta
+		from := origin{lease.TokenID, lease.Replica}
+		if p.origins[from] += delta; p.origins[from] == 0 {
+			delete(p.origins, from)
+		}
 	case Reserving, Active:
 		tenant.held += delta
 		if lease.Offer.Virtual() {

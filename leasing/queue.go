@@ -27,6 +27,27 @@ type line struct {
 	passedOver int
 }
 
+// want is the lines of all tenants that have one selector.
+type want struct {
+	matcher *Matcher
+	lines   map[*line]struct{}
+}
+
+// wakeTenants has those tenants surveyed again that wait for something newly freed.
+func (p *Pool) wakeTenants() {
+	for _, w := range p.wants {
+		for host := range p.freedSince(p.wokenAt) {
+			if slices.ContainsFunc(host.free, w.matcher.Matches) {
+				for l := range w.lines {
+					l.tenant.surveyedAt = 0
+				}
+				break
+			}
+		}
+	}
+	p.wokenAt = p.stamp
+}
+
 func newLine(tenant *tenantEntry, key lineKey) (*line, error) {
 	matcher, err := key.selector.Matcher()
 	return &line{lineKey: key, tenant: tenant, matcher: matcher}, err
@@ -52,6 +73,10 @@ func (p *Pool) indexWaiter(tenant *tenantEntry, old, lease *Lease) {
 	if l == nil {
 		l, _ = newLine(tenant, key) // the selector was checked when it was asked for
 		tenant.lines[key] = l
+		if p.wants[key.selector] == nil {
+			p.wants[key.selector] = &want{matcher: l.matcher, lines: map[*line]struct{}{}}
+		}
+		p.wants[key.selector].lines[l] = struct{}{}
 	}
 	at, _ := slices.BinarySearchFunc(l.waiters, lease, queueOrder)
 	switch {
@@ -62,6 +87,9 @@ func (p *Pool) indexWaiter(tenant *tenantEntry, old, lease *Lease) {
 	case len(l.waiters) == 1:
 		delete(tenant.lines, key)
 		l.waiters = nil
+		if delete(p.wants[key.selector].lines, l); len(p.wants[key.selector].lines) == 0 {
+			delete(p.wants, key.selector)
+		}
 	case at == 0:
 		l.waiters[0], l.waiters = nil, l.waiters[1:]
 	default:

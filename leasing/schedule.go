@@ -66,11 +66,12 @@ func (p *Pool) contenders(now time.Time) []*contender {
 	if p.waiting == 0 || p.open.Len() == 0 {
 		return nil
 	}
+	p.wakeTenants()
 	var contenders []*contender
 	var crowded []crowdedLine
 	totalWeight := 0
 	for _, tenant := range p.tenants {
-		if tenant.waiting == 0 || tenant.atQuota() || tenant.surveyedAt >= p.freedAt {
+		if tenant.waiting == 0 || tenant.atQuota() || tenant.surveyedAt > p.uncappedAt {
 			continue
 		}
 		tenant.surveyedAt = p.stamp

@@ -19,8 +19,10 @@ const (
 type Facts struct {
 	ReplicaLives func(id string) bool
 	// Awaited reports whether a caller still waits for a lease on a live replica.
-	Awaited      func(*Lease) bool
-	TokenRevoked func(id string) bool
+	Awaited func(*Lease) bool
+	// MayHaveOrphans says that a caller may have left without its wait being ended.
+	MayHaveOrphans bool
+	TokenRevoked   func(id string) bool
 	// RenewalLag is how late other replicas' renewals may arrive.
 	RenewalLag time.Duration
 }
@@ -36,9 +38,18 @@ func (p *Pool) Sweep(now time.Time, facts Facts) {
 	}
 	// Verdicts are carried out in a fixed order, so that a run can be repeated.
 	due, verdicts := map[string]*Lease{}, map[string]verdict{}
-	for handle, lease := range p.unfinished {
-		if cause, detail := p.verdict(now, lease, facts); cause != "" {
-			due[handle], verdicts[handle] = lease, verdict{cause, detail}
+	judge := func(leases map[string]*Lease) {
+		for handle, lease := range leases {
+			if cause, detail := p.verdict(now, lease, facts); cause != "" {
+				due[handle], verdicts[handle] = lease, verdict{cause, detail}
+			}
+		}
+	}
+	if p.someWaitMayEnd(facts) {
+		judge(p.unfinished)
+	} else {
+		for _, host := range p.hosts {
+			judge(host.leases)
 		}
 	}
 	for _, lease := range sortedLeases(due) {
@@ -52,6 +63,19 @@ func (p *Pool) Sweep(now time.Time, facts Facts) {
 		}
 		p.retry(now, lease, v.detail)
 	}
+}
+
+// origin is the token and the replica through which a waiter came.
+type origin struct{ tokenID, replica string }
+
+// someWaitMayEnd spares most sweeps a walk through the whole queue.
+func (p *Pool) someWaitMayEnd(facts Facts) bool {
+	for from := range p.origins {
+		if facts.MayHaveOrphans || facts.TokenRevoked(from.tokenID) || !facts.ReplicaLives(from.replica) {
+			return true
+		}
+	}
+	return false
 }
 
 func (p *Pool) sweepHost(now time.Time, host *hostEntry, facts Facts) {

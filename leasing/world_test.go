@@ -120,11 +120,15 @@ func (w *world) settle() {
 
 func (w *world) sweepAfter(d time.Duration) {
 	w.now = w.now.Add(d)
-	w.Sweep(w.now, leasing.Facts{
+	w.Sweep(w.now, calmFacts())
+}
+
+func calmFacts() leasing.Facts {
+	return leasing.Facts{
 		ReplicaLives: func(string) bool { return true },
 		Awaited:      func(*leasing.Lease) bool { return true },
 		TokenRevoked: func(string) bool { return false },
-	})
+	}
 }
 
 func (w *world) setTenant(name string, settings leasing.Tenant) {

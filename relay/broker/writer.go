@@ -386,6 +386,8 @@ func (b *Broker) sweep(draft *leasing.Pool, now time.Time, replicas []store.Repl
 		Awaited:      func(l *leasing.Lease) bool { return l.Replica != b.self.ID || b.awaited[l.ID] != nil },
 		TokenRevoked: b.config.TokenRevoked,
 		RenewalLag:   lag,
+		// A wait outlives its caller only if the store failed.
+		MayHaveOrphans: now.Sub(b.writer.resumedAt) < replicaSilence,
 	})
 }
 
