@@ -77,7 +77,10 @@ func TestRevocationAndRemovalHoldOnEveryReplica(t *testing.T) {
 	}
 	t.Logf("the requests ended %v after the revocation", time.Since(revoked))
 	device.Resume()
-	lease.Heartbeat(t).Refused(t, "UNAUTHORIZED", "TOKEN_REVOKED")
+	// This replica may hear of the lease's end a moment before it hears of the revocation.
+	harness.Eventually(t, "the token itself to be refused", func() bool {
+		return lease.Heartbeat(t).Refused(t, "UNAUTHORIZED", "").Details.Reason == "TOKEN_REVOKED"
+	})
 	lease.Client = spared.Client
 	harness.Eventually(t, "the lease to end", func() bool { return lease.Heartbeat(t).Error != nil })
 	t.Logf("the lease ended %v after the revocation", time.Since(revoked))
