@@ -65,7 +65,7 @@ func New(ctx context.Context, config Config) (_ *Server, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s.closers = append(s.closers, db.Close)
+	s.closers = append(s.closers, db.Close, db.Settle)
 
 	config.Auth.Logger = config.Logger
 	if s.auth, err = auth.Open(ctx, db, config.Auth); err != nil {

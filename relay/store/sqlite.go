@@ -66,3 +66,14 @@ func (s *Store) Backup(ctx context.Context, path string) error {
 	}
 	return nil
 }
+
+// Settle empties SQLite's log into the database file, so that a stopped relay's
+// file is whole. SQLite does so when its last connection closes, but that of a
+// cancelled query closes in the background, which an exit does not wait for.
+func (s *Store) Settle() error {
+	if s.Shared() {
+		return nil
+	}
+	_, err := s.db.Exec(`PRAGMA wal_checkpoint(TRUNCATE)`)
+	return err
+}

@@ -143,6 +143,18 @@ func TestBackupAndMove(t *testing.T) {
 	}
 }
 
+func TestASettledFileIsWholeWithoutItsLog(t *testing.T) {
+	t.Parallel()
+	dir, elsewhere := t.TempDir(), t.TempDir()
+	s := storetest.Open(t, store.Config{DataDir: dir})
+	putSample(t, s)
+	succeed(t, s.Settle())
+	file, err := os.ReadFile(store.SQLitePath(dir))
+	succeed(t, err)
+	succeed(t, os.WriteFile(store.SQLitePath(elsewhere), file, 0o600))
+	expectSample(t, storetest.Open(t, store.Config{DataDir: elsewhere}))
+}
+
 func TestManyDevicesChangeHandsInOneCommit(t *testing.T) {
 	t.Parallel()
 	storetest.Each(t, func(t *testing.T, open func() *store.Store) {
