@@ -3,7 +3,6 @@ package call
 import (
 	"context"
 	"net/http"
-	"slices"
 	"sync"
 	"time"
 
@@ -39,15 +38,9 @@ type Writer struct {
 
 	mu sync.Mutex // guards the following, and the progress of out
 	// room is signalled when output shrinks or is discarded.
-	room sync.Cond
-	head part
-	// output is the reply from the offset base on. Its bytes never change.
-	output []byte
-	base   uint64
-	// borrowed is the pooled buffer that a large output starts in. It may go back
-	// only while no frame is in the making, which framing counts.
-	borrowed *[]byte
-	framing  int
+	room   sync.Cond
+	head   part
+	output backlog
 	// failure is the JSON of the error that follows the output.
 	failure             []byte
 	finished, discarded bool
@@ -111,19 +104,14 @@ func (w *Writer) Write(p []byte) (int, error) {
 		if w.discarded || w.finished {
 			return written, context.Canceled
 		}
-		n := min(len(p)-written, maxPart, w.allowance())
+		n := min(len(p)-written, w.allowance())
 		if n <= 0 {
 			if !w.send(1) && !w.discarded {
 				w.room.Wait()
 			}
 			continue
 		}
-		if w.borrowed == nil && len(w.output)+n >= ackEvery {
-			w.borrowed = takeBuffer()
-			*w.borrowed = slices.Grow(*w.borrowed, 2*maxPart)
-			w.output = append(*w.borrowed, w.output...)
-		}
-		w.output = append(w.output, p[written:written+n]...)
+		n = w.output.add(p[written : written+n])
 		w.server.kept.Add(int64(n))
 		written += n
 		w.send(maxPart + 1)
@@ -136,9 +124,9 @@ func (w *Writer) Write(p []byte) (int, error) {
 
 func (w *Writer) allowance() int {
 	if w.server.kept.Load() >= keepInAll {
-		return keepAtLeast - len(w.output)
+		return keepAtLeast - w.output.size()
 	}
-	return keepPerCall - len(w.output)
+	return keepPerCall - w.output.size()
 }
 
 func (w *Writer) flushSoon() {
@@ -195,25 +183,24 @@ func (w *Writer) send(atLeast int) (wrote bool) {
 	}
 	out.busy = true
 	for w.out == out {
-		unsent := w.output[out.sent-w.base:]
-		news := len(unsent) > 0 || w.finished || !out.answered || !out.headed && w.head.status != 0
-		if len(unsent) < atLeast || !news {
+		unsent := int(w.output.end - out.sent)
+		news := unsent > 0 || w.finished || !out.answered || !out.headed && w.head.status != 0
+		if unsent < atLeast || !news {
 			break
 		}
-		head, payload := w.head, unsent[:min(len(unsent), maxPart)]
+		head, payload := w.head, w.output.from(out.sent)
 		out.sent += uint64(len(payload))
 		switch {
-		case w.failure != nil && len(unsent) == 0:
+		case w.failure != nil && unsent == 0:
 			head.flags, payload = flagFailed|flagEnd, w.failure
-		case w.finished && w.failure == nil && len(payload) == len(unsent):
+		case w.finished && w.failure == nil && len(payload) == unsent:
 			head.flags |= flagEnd
 		}
 		out.answered, out.headed, wrote = true, head.status != 0, true
-		w.framing++
+		frame := out.frame(head, payload)
 		w.mu.Unlock()
-		err := out.write(head, payload)
+		err := out.write(frame)
 		w.mu.Lock()
-		w.framing--
 		if err != nil || head.flags&flagEnd != 0 {
 			return true
 		}
@@ -229,7 +216,7 @@ func (w *Writer) send(atLeast int) (wrote bool) {
 func (w *Writer) redirect(out *outlet) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if out.sent < w.base || out.sent-w.base > uint64(len(w.output)) {
+	if out.sent < w.output.base || out.sent > w.output.end {
 		return false
 	}
 	if w.out != nil {
@@ -248,9 +235,8 @@ func (w *Writer) disconnect() {
 
 // drop forgets the output before offset.
 func (w *Writer) drop(offset uint64) {
-	kept := len(w.output)
-	w.output, w.base = w.output[offset-w.base:], offset
-	w.server.kept.Add(int64(len(w.output) - kept))
+	w.server.kept.Add(-int64(offset - w.output.base))
+	w.output.drop(offset)
 	w.room.Signal()
 }
 
@@ -262,11 +248,9 @@ func (w *Writer) discard() {
 	if w.out != nil && !w.finished {
 		_ = w.out.stream.Close()
 	}
-	w.drop(w.base + uint64(len(w.output)))
-	if w.borrowed != nil && w.framing == 0 {
-		returnBuffer(w.borrowed)
-	}
-	w.output, w.borrowed, w.out, w.discarded = nil, nil, nil, true
+	w.drop(w.output.end)
+	w.output.free(len(w.output.pages))
+	w.out, w.discarded = nil, true
 }
 
 func (out *outlet) acknowledge(offset uint64) {
@@ -276,23 +260,27 @@ func (out *outlet) acknowledge(offset uint64) {
 	w := out.writer
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.out == out && offset > w.base && offset <= out.sent {
+	if w.out == out && offset > w.output.base && offset <= out.sent {
 		w.drop(offset)
 	}
 }
 
-func (out *outlet) write(head part, payload []byte) error {
-	frame := takeBuffer()
-	defer returnBuffer(frame)
-	rtt := out.session.RTT()
+// frame returns a pooled buffer, which write gives back.
+func (out *outlet) frame(head part, payload []byte) *[]byte {
+	frame, rtt := takeBuffer(), out.session.RTT()
 	*frame = head.append(*frame, payload, len(payload) > compressOver && (rtt == 0 || rtt > localRTT))
+	return frame
+}
+
+func (out *outlet) write(frame *[]byte) error {
+	defer returnBuffer(frame)
 	_, err := out.stream.Write(*frame)
 	return err
 }
 
 // refuse answers an attempt that gets no reply. It also confirms a cancel.
 func (out *outlet) refuse() {
-	_ = out.write(part{flags: flagFailed | flagEnd}, encodeFailure(outcomeUnknown("its host no longer has the reply")))
+	_ = out.write(out.frame(part{flags: flagFailed | flagEnd}, encodeFailure(outcomeUnknown("its host no longer has the reply"))))
 }
 
 func encodeFailure(e *protocol.Error) []byte {
