@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"slices"
 	"time"
 
 	"github.com/tidwall/gjson"
@@ -181,7 +180,9 @@ func (x *exchange) makeRoom() error {
 	case !x.replyShare.grow(more):
 		return errReplyLost("the relay is holding too many large answers", "Read answers promptly, and ask for fewer large ones at once.")
 	}
-	x.reply = slices.Grow(x.reply, more)[: size : size+more]
+	full := x.reply
+	x.reply = append(x.replyBuffers.take(size+more), full...)
+	x.replyBuffers.put(full)
 	return nil
 }
 

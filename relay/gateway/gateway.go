@@ -46,6 +46,7 @@ type Gateway struct {
 	// These count the bytes of large messages.
 	bodies, strangersBodies, replies *budget
 	exchanges                        sync.Pool
+	replyBuffers                     buffers
 }
 
 // New returns a gateway. It has no goroutines of its own.
@@ -122,8 +123,9 @@ func (x *exchange) recycle() {
 	x.out.close() // also after a panic
 	x.bodyShare.release()
 	x.replyShare.release()
-	if pool := &x.exchanges; max(cap(x.body), cap(x.reply)) <= smallReply && len(x.text) <= smallBody {
-		*x = exchange{request: x.emptied(), body: x.body[:0], reply: x.reply[:0]}
+	x.replyBuffers.put(x.reply)
+	if pool := &x.exchanges; cap(x.body) <= smallReply && len(x.text) <= smallBody {
+		*x = exchange{request: x.emptied(), body: x.body[:0]}
 		pool.Put(x)
 	}
 }
