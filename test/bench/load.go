@@ -16,7 +16,7 @@ import (
 type load struct {
 	exchanges []exchange
 	callers   int
-	// fresh makes a new connection for each exchange, as the CLI does.
+	// fresh makes a new connection for each repeat, as each run of the CLI does.
 	fresh bool
 	// count limits each caller's repeats, and length their time. Either may be zero.
 	count  int
@@ -75,9 +75,10 @@ func (l load) continues(done int, began time.Time) bool {
 
 func (l load) once(c *client) (err error) {
 	for _, e := range l.exchanges {
-		if err = errors.Join(err, c.do(e)); l.fresh {
-			c.close()
-		}
+		err = errors.Join(err, c.do(e))
+	}
+	if l.fresh {
+		c.close()
 	}
 	return err
 }

@@ -44,14 +44,14 @@ func measureReplicas(b *bench, t harness.T) {
 	commandCPU := func(r *rig) float64 {
 		relays, _ := r.pids()
 		before := cpuTime(relays...)
-		result := r.run(t, load{exchanges: []exchange{r.health(), r.heartbeat(), r.tap()}, fresh: true, callers: 16, count: scaled(b, 60)})
+		result := r.run(t, load{exchanges: r.cliCommand(), fresh: true, callers: 16, count: scaled(b, 60)})
 		return micros(cpuTime(relays...)-before) / float64(len(result.timings))
 	}
 	for range b.rounds {
 		here, there := near.run(t, alone).percentile(50), far.run(t, alone).percentile(50)
 		b.record(measure{name: "a call at the host's replica, p50 µs"}, ours, micros(here))
 		b.record(measure{name: "what the hop adds, p50 µs", goal: "under 1000"}, ours, micros(there-here))
-		b.record(measure{name: "a CLI command (three connections) at the host's replica, relay's CPU µs"}, ours, commandCPU(near))
+		b.record(measure{name: "a CLI command at the host's replica, relay's CPU µs"}, ours, commandCPU(near))
 		b.record(measure{name: "the same over the hop, both relays' CPU µs"}, ours, commandCPU(&far))
 		b.transfer(t, &far, "200 MB over the hop", 200e6, "")
 	}

@@ -189,6 +189,9 @@ func (r *rig) heartbeat() exchange {
 	return r.post("/rpc", harness.Envelope("lease.heartbeat", harness.Params{"leaseId": r.lease.ID}), []byte(`"ok":true`))
 }
 
+// cliCommand is what the CLI sends for one command.
+func (r *rig) cliCommand() []exchange { return []exchange{r.health(), r.heartbeat(), r.tap()} }
+
 // download fetches an artifact, and passes its bytes to w.
 func (r *rig) download(size int64, w io.Writer) error {
 	id := strconv.FormatInt(size, 10)

@@ -41,8 +41,13 @@ func measureCalls(b *bench, t harness.T) {
 			b.record(measure{kind.name + ", 64 at once, calls/s", true, kind.rateGoal}, r.name, many.perSecond)
 			recordCPU(kind.name+", 64 at once", kind.cpuGoal, many)
 		}
+		crowd := func(exchanges ...exchange) outcome {
+			return r.run(t, load{exchanges: exchanges, fresh: true, callers: 64, count: 150, length: step})
+		}
+		recordCPU("a CLI command (health, heartbeat, command), 64 at once", "", crowd(r.cliCommand()...))
 		if r.name == ours {
-			recordCPU("floor: /health on a new connection, 64 at once", "", r.run(t, load{exchanges: only(r.health()), fresh: true, callers: 64, count: 150, length: step}))
+			recordCPU("floor: /health on a new connection, 64 at once", "", crowd(r.health()))
+			recordCPU("floor: a heartbeat, which is admitted and not forwarded", "", crowd(r.heartbeat()))
 		}
 		snapshot := r.run(t, load{exchanges: only(r.command("snapshot", 200_000, nil)), length: step / 2})
 		b.record(measure{name: "200 KB reply, p50 µs"}, r.name, micros(snapshot.percentile(50)))
@@ -80,7 +85,7 @@ func measureWAN(b *bench, t harness.T) {
 			l.fresh, l.pause = true, 100*time.Millisecond
 			b.record(measure{name: name + ", round trips", goal: goal}, r.name, r.run(t, l).percentile(50).Seconds()/roundTrip.Seconds())
 		}
-		trips("a CLI command (health, heartbeat, command)", "1", load{exchanges: []exchange{r.health(), r.heartbeat(), r.tap()}, count: 3})
+		trips("a CLI command (health, heartbeat, command)", "1", load{exchanges: r.cliCommand(), count: 3})
 		trips("a burst of 32 calls", "", load{exchanges: only(r.tap()), callers: 32, count: 1})
 		trips("200 KB snapshot", "1.25", load{exchanges: only(r.command("snapshot", 200_000, nil)), count: 5})
 	}
