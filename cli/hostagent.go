@@ -75,7 +75,7 @@ func runHostAgent(ctx context.Context, config hostagent.Config) error {
 			step()
 		}
 	}()
-	config.Hurry = hurried.Done()
+	config.Hurry, config.Transferring = hurried.Done(), useOneThread().widen
 	return hostagent.Run(ctx, config)
 }
 

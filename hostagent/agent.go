@@ -50,6 +50,9 @@ type Config struct {
 	// BuildCacheSize is in bytes; 0 is [builds.DefaultSize].
 	BuildCacheSize int64
 
+	// Transferring, if set, is called as each transfer begins, and its result when that has ended.
+	Transferring func() (done func())
+
 	DrainTimeout time.Duration
 	// Hurry cuts the drain short when it is closed.
 	Hurry <-chan struct{}

@@ -76,6 +76,9 @@ func (l *link) serveBulk(stream *tunnel.Stream) {
 		l.refuse(stream, request, err)
 		return
 	}
+	if l.config.Transferring != nil {
+		defer l.config.Transferring()()
+	}
 	// Both the lease's end and the relay's hanging up stop whatever is waited for.
 	ctx, cancel := context.WithCancel(lease.ctx)
 	defer cancel()

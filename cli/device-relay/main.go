@@ -24,11 +24,6 @@ func main() {
 		debug.SetGCPercent(gcPercent)
 		ballast = make([]byte, ballastSize)
 	}
-	// A host agent only passes messages on. Waking a second thread for each would double
-	// a call's CPU, and the Mac's cores belong to its simulators.
-	if len(os.Args) > 1 && os.Args[1] == "hostagent" && os.Getenv("GOMAXPROCS") == "" {
-		runtime.GOMAXPROCS(1)
-	}
 	code := cli.Run(context.Background(), os.Args[1:], os.Stdout, os.Stderr)
 	runtime.KeepAlive(ballast)
 	os.Exit(code)
