@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/device-relay/device-relay/leasing"
@@ -22,16 +23,9 @@ type uploadBody struct {
 }
 
 func (s *Service) beginUpload(w http.ResponseWriter, r *request) (*uploadBody, error) {
-	lease, err := s.namedLease(r)
+	lease, letGo, err := s.holdLease(r)
 	if err != nil {
 		return nil, err
-	}
-	letGo := func() {}
-	if lease != nil {
-		// The upload outlives a lease that ends or moves: the build is its tenant's.
-		if _, letGo, err = s.config.Broker.Use(r.Context(), lease, ""); err != nil {
-			return nil, err
-		}
 	}
 	release, err := queue(r.Context(), s.uploads, r.owner(), "uploads")
 	if err != nil {
@@ -45,6 +39,38 @@ func (s *Service) beginUpload(w http.ResponseWriter, r *request) (*uploadBody, e
 		letGo()
 		s.config.Metrics.Bytes(metrics.Upload, body.count)
 	}}, nil
+}
+
+// holdLease holds the lease that an upload is for, if that is known. The upload
+// outlives a lease that ends or moves: the build is its tenant's.
+func (s *Service) holdLease(r *request) (lease *leasing.Lease, letGo func(), err error) {
+	if lease, err = s.namedLease(r); err != nil {
+		return nil, nil, err
+	}
+	if lease != nil {
+		_, letGo, err = s.config.Broker.Use(r.Context(), lease, "")
+		return lease, letGo, err
+	}
+	// The caller has not asked for this lease, so its end is no reason to refuse.
+	if lease = s.ownLease(r); lease != nil {
+		if _, letGo, err := s.config.Broker.Use(r.Context(), lease, ""); err == nil {
+			return lease, letGo, nil
+		}
+	}
+	return nil, func() {}, nil
+}
+
+// ownLease returns the only one of its token's leases that can be the caller's, or nil.
+// To hold all of several would let a shared token's uploads keep dead jobs' devices.
+func (s *Service) ownLease(r *request) *leasing.Lease {
+	address := s.config.Auth.ClientAddr(r.Request).String()
+	leases := slices.DeleteFunc(s.reachableLeases(r), func(lease *leasing.Lease) bool {
+		return lease.TokenID != r.caller.TokenID || lease.KeptForAnotherAddress(address)
+	})
+	if len(leases) != 1 {
+		return nil
+	}
+	return leases[0]
 }
 
 // watchedBody fails a read that waits for stallTimeout or outlasts its request's context.

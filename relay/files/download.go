@@ -7,7 +7,6 @@ import (
 	"io"
 	"mime"
 	"net/http"
-	"slices"
 	"strconv"
 	"time"
 
@@ -150,9 +149,7 @@ func (s *Service) impliedLease(r *request) (*leasing.Lease, error) {
 	if lease, err := s.namedLease(r); lease != nil || err != nil {
 		return lease, err
 	}
-	leases := slices.DeleteFunc(slices.Clone(s.config.Broker.LeasesOf(r.caller.Tenant)), func(lease *leasing.Lease) bool {
-		return lease.State != leasing.Active || !r.caller.Reaches(lease.Tenant, lease.TokenID)
-	})
+	leases := s.reachableLeases(r)
 	switch {
 	case len(leases) == 1:
 		return leases[0], nil

@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -203,6 +204,13 @@ func (s *Service) namedLease(r *request) (*leasing.Lease, error) {
 		return nil, nil
 	}
 	return refusal.Lease(r.Context(), s.config.Broker, r.caller, id, "")
+}
+
+// reachableLeases returns the active leases of the caller's tenant that it may touch.
+func (s *Service) reachableLeases(r *request) []*leasing.Lease {
+	return slices.DeleteFunc(s.config.Broker.LeasesOf(r.caller.Tenant), func(lease *leasing.Lease) bool {
+		return lease.State != leasing.Active || !r.caller.Reaches(lease.Tenant, lease.TokenID)
+	})
 }
 
 // queue takes one of the slots, and waits a while for it if need be.

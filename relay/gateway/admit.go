@@ -2,8 +2,6 @@ package gateway
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"slices"
@@ -102,7 +100,7 @@ func (x *exchange) admitImplicit(ctx context.Context, deadline time.Time) error 
 	if err != nil {
 		return err
 	}
-	run := "session-" + x.session
+	run := leasing.ImplicitRun(x.session)
 	if !protocol.ValidName(run) {
 		run = "session"
 	}
@@ -122,23 +120,8 @@ func (r *request) expectsLost(last *leasing.Lease) bool {
 	return !last.Told || !slices.Contains([]string{"replay", "boot", protocol.CommandTest, protocol.CommandBatch, protocol.CommandClose}, r.command.Name)
 }
 
-// implicitKey tells apart sandboxes that share a token and name no session.
 func (x *exchange) implicitKey() string {
-	address := ""
-	if x.session == "default" {
-		address = x.config.Auth.ClientAddr(x.http).String()
-	}
-	return digest("implicit", x.caller.TokenID, address, x.session)
-}
-
-// digest makes a key of fixed size that gives nothing of its parts away.
-func digest(parts ...string) string {
-	text := make([]byte, 0, 256)
-	for _, part := range parts {
-		text = appendQuoted(text, part)
-	}
-	sum := sha256.Sum256(text)
-	return hex.EncodeToString(sum[:16])
+	return leasing.ImplicitKey(x.caller.TokenID, x.session, x.config.Auth.ClientAddr(x.http).String())
 }
 
 // admitUnscoped finds the lease of a method that names none: the session's implicit

@@ -128,7 +128,7 @@ func (x *exchange) leaseRequest(ctx context.Context) (request leasing.Request, e
 	// The CLI never repeats an allocate, and identical sandboxes must not share a device.
 	if !x.hasSession && x.leaseID == "" {
 		s := x.selector
-		request.RepeatKey = digest("repeat", job, x.run, cmp.Or(x.backend, defaultBackend), x.provider, x.client, s.String(), s.PreferID)
+		request.RepeatKey = leasing.RepeatKey("repeat", job, x.run, cmp.Or(x.backend, defaultBackend), x.provider, x.client, s.String(), s.PreferID)
 	}
 	return request, nil
 }

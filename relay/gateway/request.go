@@ -137,7 +137,7 @@ func (r *request) read(body []byte) error {
 	}
 	r.check(&r.step, r.upload != "")
 	r.checkSource()
-	r.session = cmp.Or(r.session, "default")
+	r.session = cmp.Or(r.session, leasing.DefaultSession)
 	return nil
 }
 

@@ -328,8 +328,11 @@ func TestUploadRoutes(t *testing.T) {
 
 	t.Run("builds outlive a killed relay", func(t *testing.T) {
 		done, half, damaged := newRawUpload(t, "com.example.done", 1000), newRawUpload(t, "com.example.half", 2000), newRawUpload(t, "com.example.damaged", 3000)
-		done.send(t, acme)
-		damaged.send(t, acme)
+		// A token with no lease, so that the host gets nothing before the install.
+		leaseless := acme
+		leaseless.Token = relay.NewToken(t, "--tenant", "acme")
+		done.send(t, leaseless)
+		damaged.send(t, leaseless)
 		half.preflight(t, acme)
 		wantOffset(t, half.put(t, acme, 0, 500), 500)
 		relay.Kill()
