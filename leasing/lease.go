@@ -99,7 +99,8 @@ type Lease struct {
 	Exclusive bool `json:"exclusive,omitzero"`
 
 	State State `json:"state"`
-	// Replica holds the connection of the caller who waits for the grant.
+	// Replica holds the connection of the caller who waits for the grant. It is
+	// cleared before any caller is given the lease.
 	Replica string `json:"replica,omitzero"`
 	// FailedHosts could not start this lease, and are tried last.
 	FailedHosts []string `json:"failedHosts,omitzero"`

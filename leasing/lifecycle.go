@@ -55,6 +55,16 @@ func (p *Pool) enqueue(from *Lease, change func(*Lease)) *Lease {
 	}, change)
 }
 
+// Collect marks the grants that a caller is about to be given. Until that is stored,
+// a grant ends with the replica through which it was asked for; afterwards it does not.
+func (p *Pool) Collect(awaited func(id string) bool) {
+	for _, lease := range p.uncollected {
+		if awaited(lease.ID) {
+			p.changeLease(lease, func(l *Lease) { l.Replica = "" })
+		}
+	}
+}
+
 // Bind readies an active lease for a device command that selects wanted. The
 // result is the lease, now used, or a waiting one if it has to move first.
 func (p *Pool) Bind(now time.Time, id string, wanted Selector, replica string) (*Lease, error) {
@@ -139,7 +149,10 @@ func (p *Pool) Renew(handle string, renewal Renewal) (*Lease, error) {
 	if err != nil {
 		return nil, err
 	}
-	return p.changeLease(lease, renewal.Apply), nil
+	return p.changeLease(lease, func(l *Lease) {
+		renewal.Apply(l)
+		l.Replica = "" // whoever renews it has it, by an id that it knew beforehand
+	}), nil
 }
 
 func (p *Pool) active(handle string) (*Lease, error) {

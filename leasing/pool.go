@@ -31,6 +31,9 @@ type Pool struct {
 	waiting    int
 	virtual    int // live leases of simulators and emulators
 
+	// uncollected holds, by handle, the active leases that no caller has been given yet.
+	uncollected map[string]*Lease
+
 	// open holds the hosts that could take a lease, most lately freed first.
 	open list.List
 	// stamp counts the changes that could let a waiter through. The others are the
@@ -59,7 +62,7 @@ func NewPool(limits Limits, random io.Reader) *Pool {
 		limits: limits, random: random,
 		hosts: map[string]*hostEntry{}, hostNames: map[string]*hostEntry{}, tenants: map[string]*tenantEntry{},
 		leases: map[string]*Lease{}, unfinished: map[string]*Lease{}, newest: map[string]*Lease{},
-		repeats: map[repeatKey]*Lease{}, endedOn: map[runDevice]*Lease{},
+		repeats: map[repeatKey]*Lease{}, endedOn: map[runDevice]*Lease{}, uncollected: map[string]*Lease{},
 		wants: map[Selector]*want{}, origins: map[origin]int{},
 		changedHosts: map[string]*Host{}, changedTenants: map[string]*Tenant{}, changedLeases: map[string]*Lease{},
 	}
@@ -138,6 +141,7 @@ func (p *Pool) indexLease(lease *Lease) {
 		keepNewest(p.endedOn, lease.runDevice(), lease)
 	}
 	keepIf(p.unfinished, lease, lease.State != Ended)
+	keepIf(p.uncollected, lease, lease.State == Active && lease.Replica != "")
 	keepIf(tenant.live, lease, lease.Live())
 	if lease.Installed && lease.Seq >= tenant.lastBuildSeq {
 		tenant.lastBuildHost, tenant.lastBuildSeq = lease.HostID, lease.Seq

@@ -98,6 +98,8 @@ func (p *Pool) verdict(now time.Time, lease *Lease, facts Facts) (Cause, string)
 		return "", ""
 	case facts.TokenRevoked(lease.TokenID):
 		return CauseRevoked, CauseRevoked.wording()
+	case lease.Replica != "" && (!facts.ReplicaLives(lease.Replica) || !facts.Awaited(lease)):
+		return CauseAbandoned, CauseAbandoned.wording()
 	case lease.State == Active:
 		if now.Sub(lease.ExpiresAt()) > facts.RenewalLag {
 			return CauseExpired, fmt.Sprintf("it expired after %s without a command or heartbeat", lease.TTL)
@@ -105,8 +107,6 @@ func (p *Pool) verdict(now time.Time, lease *Lease, facts Facts) (Cause, string)
 		if longest := p.tenants[lease.Tenant].LongestLease; longest > 0 && now.Sub(lease.GrantedAt) > longest {
 			return CauseTooLong, fmt.Sprintf("it reached its tenant's limit of %s for one lease", longest)
 		}
-	case !facts.ReplicaLives(lease.Replica) || !facts.Awaited(lease):
-		return CauseAbandoned, CauseAbandoned.wording()
 	case lease.State == Reserving:
 		if host := p.hosts[lease.HostID]; !host.Online() && now.Sub(host.Since) > reservationGrace {
 			return CauseRetried, "its host went offline while starting it"

@@ -116,6 +116,7 @@ func (w *world) settle() {
 			}
 		}
 	}
+	w.Collect(func(string) bool { return true })
 }
 
 func (w *world) sweepAfter(d time.Duration) {

@@ -154,6 +154,12 @@ func (b *Broker) countWaiter(id string, delta int) {
 	}
 }
 
+func (b *Broker) isAwaited(id string) bool {
+	b.mu.RLock()
+	defer b.mu.RUnlock()
+	return b.awaited[id] != nil
+}
+
 func (b *Broker) await(ctx context.Context, id string, deadline time.Time) (*leasing.Lease, error) {
 	started := time.Now()
 	timeout := time.NewTimer(time.Until(deadline))

@@ -322,6 +322,7 @@ func (b *Broker) decide(tx *store.Tx, out *outcome, batch []*change, ticked bool
 			tx.Progress()
 		}
 	}
+	draft.Collect(b.isAwaited)
 	draft.Schedule(tx.Now)
 	out.ours, out.events = draft.TakeChanges()
 	if err := tx.PutRecords(out.ours); err != nil {

@@ -85,6 +85,42 @@ func TestStallExpiresNoLeaseThatIsBusyElsewhere(t *testing.T) {
 	}
 }
 
+func TestDeadReplicaKeepsOnlyTheGrantsThatItsCallersGot(t *testing.T) {
+	t.Parallel()
+	where := store.Config{DatabaseURL: storetest.StartPostgres(t).URL}
+	survivor, victim := newStepped(t, where), newStepped(t, where)
+	queue := func() *leasing.Lease {
+		lease := victim.reserve(0)
+		victim.countWaiter(lease.ID, +1)
+		return lease
+	}
+	answered, unheard, repeated, renewed := queue(), queue(), queue(), queue()
+	survivor.start(answered)
+	victim.apply(func(*leasing.Pool, time.Time) error { return nil }) // the last thing that it does
+
+	survivor.start(unheard)
+	survivor.countWaiter(repeated.ID, +1)
+	survivor.start(repeated)
+	survivor.countWaiter(repeated.ID, -1)
+	renewed = survivor.start(renewed)
+	newStepped(t, where) // one that starts renews every lease, which is no sign of a holder
+	_, done, err := survivor.Use(t.Context(), renewed, "")
+	survivor.check(err)
+	defer done()
+	time.Sleep(2 * time.Millisecond) // the store's clock counts whole ones
+	victim.leave(t.Context())
+	survivor.tick()
+
+	for name, lease := range map[string]*leasing.Lease{"answered": answered, "repeated": repeated, "renewed": renewed} {
+		if got := survivor.view.Lease(lease.ID); got.State != leasing.Active {
+			t.Errorf("the lease that was %s is %s: %s", name, got.State, got.Detail)
+		}
+	}
+	if got := survivor.view.Lease(unheard.ID); got.Cause != leasing.CauseAbandoned {
+		t.Errorf("the grant that nobody heard of is %s, with the cause %q", got.State, got.Cause)
+	}
+}
+
 func TestSlowCommitIsNoOutage(t *testing.T) {
 	t.Parallel()
 	s := newStepped(t, store.Config{DataDir: t.TempDir()})
