@@ -212,8 +212,9 @@ func keepIf(index map[string]*Lease, lease *Lease, keep bool) {
 	}
 }
 
-// Forget drops the leases that ended long enough ago.
+// Forget drops the leases that ended, and the hosts that were removed, long enough ago.
 func (p *Pool) Forget(now time.Time) {
+	maps.DeleteFunc(p.hosts, func(_ string, host *hostEntry) bool { return host.Removed() && host.ForgetAt().Before(now) })
 	for handle, lease := range p.leases {
 		if lease.State != Ended || !lease.ForgetAt().Before(now) {
 			continue

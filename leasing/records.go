@@ -17,6 +17,13 @@ const (
 	rememberUntold = 7 * 24 * time.Hour
 )
 
+// rememberRemoved is how long other replicas have to read of a host's removal. The record
+// is not needed to refuse the host's credential: that of an unknown host is refused too.
+const rememberRemoved = time.Hour
+
+// ForgetAt is when a removed host may be dropped.
+func (h *Host) ForgetAt() time.Time { return h.RemovedAt.Add(rememberRemoved) }
+
 // ForgetAt is when an ended lease may be dropped.
 func (l *Lease) ForgetAt() time.Time {
 	if l.OwesNotice() {

@@ -32,7 +32,7 @@ const (
 	hangTimeout, startTimeout = 5 * time.Second, time.Minute
 	// rttEvery keeps unsteady links from having their hosts' records written all the time.
 	rttEvery = 30 * time.Second
-	// reloadAfter is well within the time for which ended leases stay in the store.
+	// reloadAfter is well within the time for which ended leases and removed hosts stay in the store.
 	reloadAfter = 30 * time.Minute
 	forgetEvery = time.Minute
 	maxBatch    = 500
@@ -235,7 +235,7 @@ func (b *Broker) commit(ctx context.Context, batch []*change, ticked bool) error
 		tx.Progress = func() { watchdog.Reset(patience) }
 		tx.Progress()
 		out = &outcome{health: health{storeTime: tx.Now, syncedAt: time.Now()}, replicas: b.Replicas()}
-		if err := b.readTheirs(tx, out, time.Since(last.syncedAt) > reloadAfter); err != nil {
+		if err := b.readTheirs(tx, out, tx.Now.Sub(last.storeTime) > reloadAfter); err != nil {
 			return err
 		}
 		b.allowForGap(last, tx.Now)
@@ -284,26 +284,38 @@ func (b *Broker) readTheirs(tx *store.Tx, out *outcome, reload bool) (err error)
 		return err
 	}
 	if reload {
-		out.theirs.Leases = append(out.theirs.Leases, vanished(b.writer.draft.Leases(), out.theirs.Leases)...)
+		out.theirs.Hosts = append(out.theirs.Hosts, vanishedHosts(b.writer.draft.Hosts(), out.theirs.Hosts, tx.Now)...)
+		out.theirs.Leases = append(out.theirs.Leases, vanishedLeases(b.writer.draft.Leases(), out.theirs.Leases)...)
 	}
 	b.writer.draft.Load(out.theirs)
 	return nil
 }
 
-// vanished returns, as ended, the leases that the store ended and forgot while this replica was cut off.
-func vanished(known, stored []*leasing.Lease) (ended []*leasing.Lease) {
-	handles := make(map[string]bool, len(stored))
-	for _, lease := range stored {
-		handles[lease.Handle] = true
+// vanishedHosts returns, as removed, the hosts that the store forgot while this replica was cut off.
+func vanishedHosts(known, stored []*leasing.Host, now time.Time) (removed []*leasing.Host) {
+	for _, host := range missing(known, stored, func(h *leasing.Host) string { return h.ID }) {
+		removed = append(removed, &leasing.Host{ID: host.ID, Name: host.Name, RemovedAt: now})
 	}
-	for _, lease := range known {
-		if !handles[lease.Handle] {
-			gone := *lease
-			gone.State, gone.ClaimedHost, gone.Detail = leasing.Ended, "", "it ended long ago"
-			ended = append(ended, &gone)
-		}
+	return removed
+}
+
+// vanishedLeases does the same for leases, which it returns as ended.
+func vanishedLeases(known, stored []*leasing.Lease) (ended []*leasing.Lease) {
+	for _, lease := range missing(known, stored, func(l *leasing.Lease) string { return l.Handle }) {
+		gone := *lease
+		gone.State, gone.ClaimedHost, gone.Detail = leasing.Ended, "", "it ended long ago"
+		ended = append(ended, &gone)
 	}
 	return ended
+}
+
+// missing reduces known to the records that are not stored.
+func missing[T any](known, stored []T, key func(T) string) []T {
+	keys := make(map[string]bool, len(stored))
+	for _, record := range stored {
+		keys[key(record)] = true
+	}
+	return slices.DeleteFunc(known, func(record T) bool { return keys[key(record)] })
 }
 
 func (b *Broker) decide(tx *store.Tx, out *outcome, batch []*change, ticked bool) error {
@@ -340,7 +352,7 @@ func (b *Broker) keepHouse(tx *store.Tx, out *outcome) (err error) {
 	if out.forgot = tx.Now.Sub(b.writer.forgottenAt) > forgetEvery; out.forgot {
 		b.writer.forgottenAt = tx.Now
 		b.writer.draft.Forget(tx.Now)
-		if err := tx.ForgetLeases(); err != nil {
+		if err := tx.Forget(); err != nil {
 			return err
 		}
 	}

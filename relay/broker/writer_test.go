@@ -165,6 +165,39 @@ func TestReturnAfterItsLeasesWereForgotten(t *testing.T) {
 	}
 }
 
+func TestRemovedHostIsForgottenAndStaysRefused(t *testing.T) {
+	t.Parallel()
+	where, longAgo := store.Config{DataDir: t.TempDir()}, time.Now().Add(-2*time.Hour)
+	s := newStepped(t, where)
+	old, recent := s.reserve(0).HostID, s.reserve(0).HostID
+	cutOff := newStepped(t, where)
+	s.apply(func(pool *leasing.Pool, now time.Time) error {
+		return errors.Join(pool.Remove(longAgo, old, "test"), pool.Remove(now, recent, "test"))
+	})
+	s.writer.forgottenAt = longAgo
+	s.tick()
+	restarted := newStepped(t, where)
+	var stored leasing.Records
+	s.check(s.config.Store.Update(t.Context(), func(tx *store.Tx) (err error) {
+		stored, err = tx.RecordsSince(0)
+		return err
+	}))
+	for place, records := range map[string]leasing.Records{"store": stored, "draft": s.writer.draft.Records(), "view": s.view.Records()} {
+		if len(records.Hosts) != 1 || records.Hosts[0].ID != recent {
+			t.Errorf("the %s has %d hosts, want the one that was just removed", place, len(records.Hosts))
+		}
+	}
+
+	// A suspended machine's own clock has stood still.
+	cutOff.health.Store(&health{storeTime: longAgo, syncedAt: time.Now()})
+	cutOff.tick()
+	for name, replica := range map[string]stepped{"forgot it": s, "restarted": restarted, "missed the removal": cutOff} {
+		if err := replica.AdmitHost(t.Context(), old, "instance"); !errors.Is(err, leasing.ErrNoHost) {
+			t.Errorf("a replica that %s answers the host with %v", name, err)
+		}
+	}
+}
+
 func TestStopsWhenTheDatabaseGoesBack(t *testing.T) {
 	t.Parallel()
 	url := storetest.StartPostgres(t).URL

@@ -49,9 +49,11 @@ func recordsSince[T any](tx *Tx, table string, revision int64) ([]*T, error) {
 
 // PutRecords writes records, replacing their older versions.
 func (tx *Tx) PutRecords(records leasing.Records) error {
-	err := execEach(tx, `INSERT INTO hosts (revision, record, id) VALUES ($1, $2, $3)
-		ON CONFLICT (id) DO UPDATE SET revision = excluded.revision, record = excluded.record`,
-		records.Hosts, func(h *leasing.Host) ([]any, error) { return tx.row(h, h.ID) })
+	err := execEach(tx, `INSERT INTO hosts (revision, record, id, forget_at) VALUES ($1, $2, $3, $4)
+		ON CONFLICT (id) DO UPDATE SET revision = excluded.revision, record = excluded.record, forget_at = excluded.forget_at`,
+		records.Hosts, func(h *leasing.Host) ([]any, error) {
+			return tx.row(h, h.ID, sql.NullInt64{Int64: h.ForgetAt().UnixMilli(), Valid: h.Removed()})
+		})
 	if err != nil {
 		return fmt.Errorf("write hosts: %w", err)
 	}
@@ -89,10 +91,12 @@ func (tx *Tx) row(record any, columns ...any) ([]any, error) {
 	return append([]any{tx.Revision, string(text)}, columns...), err
 }
 
-// ForgetLeases deletes the leases that ended long enough ago.
-func (tx *Tx) ForgetLeases() error {
-	if err := tx.exec(`DELETE FROM leases WHERE forget_at < $1`, tx.Now.UnixMilli()); err != nil {
-		return fmt.Errorf("forget old leases: %w", err)
+// Forget deletes the leases that ended, and the hosts that were removed, long enough ago.
+func (tx *Tx) Forget() error {
+	for _, table := range []string{"leases", "hosts"} {
+		if err := tx.exec(`DELETE FROM `+table+` WHERE forget_at < $1`, tx.Now.UnixMilli()); err != nil {
+			return fmt.Errorf("forget old %s: %w", table, err)
+		}
 	}
 	return nil
 }

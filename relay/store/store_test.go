@@ -91,7 +91,7 @@ func TestPoolRecords(t *testing.T) {
 		if changed, _ := recordsSince(t, s, revision); len(changed.Leases) != 2 || len(changed.Hosts) != 0 {
 			t.Fatalf("changes since revision %d: %+v", revision, changed)
 		}
-		succeed(t, s.Update(t.Context(), (*store.Tx).ForgetLeases))
+		succeed(t, s.Update(t.Context(), (*store.Tx).Forget))
 		if left, _ := recordsSince(t, s, 0); len(left.Leases) != 1 || left.Leases[0].Handle != "b" {
 			t.Fatalf("after forgetting: %+v", left.Leases)
 		}

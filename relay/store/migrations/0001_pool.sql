@@ -8,11 +8,14 @@ INSERT INTO pool (revision, last_event_id) VALUES (0, 0);
 -- Records are JSON. A row's revision is that of the commit that last wrote it,
 -- so a replica catches up by reading the rows above its own.
 CREATE TABLE hosts (
-    id       TEXT PRIMARY KEY,
-    revision BIGINT NOT NULL,
-    record   TEXT NOT NULL
+    id        TEXT PRIMARY KEY,
+    revision  BIGINT NOT NULL,
+    -- Set once the host has been removed.
+    forget_at BIGINT,
+    record    TEXT NOT NULL
 );
 CREATE INDEX hosts_by_revision ON hosts (revision);
+CREATE INDEX hosts_by_forget_at ON hosts (forget_at) WHERE forget_at IS NOT NULL;
 
 CREATE TABLE tenants (
     name     TEXT PRIMARY KEY,
