@@ -16,6 +16,7 @@ import (
 
 	"github.com/device-relay/device-relay/leasing"
 	"github.com/device-relay/device-relay/relay"
+	"github.com/device-relay/device-relay/relay/memory"
 )
 
 func (a *app) serveCommand() *command {
@@ -74,6 +75,12 @@ func (a *app) serveFlags(flags *flag.FlagSet) func() (relay.Config, error) {
 		}
 		if err := readLeaseKnobs(limits); err != nil {
 			return config, err
+		}
+		if config.Memory = memory.Adopt(config.Logger); config.Memory > 0 {
+			// A queue that outgrew the gateway's lease calls would leave none for releases.
+			usual := leasing.DefaultLimits()
+			limits.MaxWaiters = min(limits.MaxWaiters, config.Memory.Fit(usual.MaxWaiters, 1))
+			limits.MaxTenantWaiters = min(limits.MaxTenantWaiters, config.Memory.Fit(usual.MaxTenantWaiters, 1))
 		}
 		config.Auth, config.TLS, err = identity()
 		return config, err

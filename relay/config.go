@@ -10,6 +10,7 @@ import (
 	"github.com/device-relay/device-relay/relay/auth"
 	"github.com/device-relay/device-relay/relay/certs"
 	"github.com/device-relay/device-relay/relay/files"
+	"github.com/device-relay/device-relay/relay/memory"
 	"github.com/device-relay/device-relay/relay/store"
 )
 
@@ -35,6 +36,8 @@ type Config struct {
 	Auth   auth.Config
 	TLS    certs.Config
 	Limits leasing.Limits
+	// Memory shrinks the limits on requests and transfers in flight.
+	Memory memory.Cap
 
 	UploadSpace      int64
 	UploadRetention  time.Duration

@@ -20,12 +20,12 @@ const module = "github.com/device-relay/device-relay/"
 // import protocol, except those that stand alone.
 var allowed = map[string]string{
 	"cli/device-relay": "cli",
-	"cli":              "relay relay/admin relay/auth relay/certs relay/store hostagent hostagent/builds hostagent/daemon hostagent/devices deploy leasing protocol/tunnel",
+	"cli":              "relay relay/admin relay/auth relay/certs relay/memory relay/store hostagent hostagent/builds hostagent/daemon hostagent/devices deploy leasing protocol/tunnel",
 
-	"relay":         "relay/admin relay/auth relay/broker relay/certs relay/files relay/gateway relay/hub relay/metrics relay/metro relay/store leasing protocol/tunnel",
+	"relay":         "relay/admin relay/auth relay/broker relay/certs relay/files relay/gateway relay/hub relay/memory relay/metrics relay/metro relay/store leasing protocol/tunnel",
 	"relay/admin":   "relay/auth relay/broker relay/metrics relay/refusal relay/store leasing",
-	"relay/gateway": "relay/auth relay/broker relay/files relay/hub relay/metrics relay/refusal leasing protocol/call",
-	"relay/files":   "relay/auth relay/broker relay/hub relay/metrics relay/refusal relay/store leasing protocol/call protocol/tunnel",
+	"relay/gateway": "relay/auth relay/broker relay/files relay/hub relay/memory relay/metrics relay/refusal leasing protocol/call",
+	"relay/files":   "relay/auth relay/broker relay/hub relay/memory relay/metrics relay/refusal relay/store leasing protocol/call protocol/tunnel",
 	"relay/metro":   "relay/auth relay/broker relay/hub relay/metrics relay/refusal leasing protocol/tunnel",
 	"relay/refusal": "relay/auth relay/broker leasing",
 	"relay/broker":  "relay/hub relay/store leasing protocol/tunnel",
@@ -49,7 +49,7 @@ var allowed = map[string]string{
 }
 
 // standAlone packages import none of ours.
-var standAlone = []string{"protocol", "leasing", "hostagent/mask", "deploy", "deploy/release"}
+var standAlone = []string{"protocol", "leasing", "relay/memory", "hostagent/mask", "deploy", "deploy/release"}
 
 // confined says which packages may import a library.
 var confined = map[string]string{

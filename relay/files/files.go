@@ -26,6 +26,7 @@ import (
 	"github.com/device-relay/device-relay/relay/auth"
 	"github.com/device-relay/device-relay/relay/broker"
 	"github.com/device-relay/device-relay/relay/hub"
+	"github.com/device-relay/device-relay/relay/memory"
 	"github.com/device-relay/device-relay/relay/metrics"
 	"github.com/device-relay/device-relay/relay/refusal"
 )
@@ -61,6 +62,8 @@ type Config struct {
 	Space int64
 	// Retention is how long a build is kept after its last use.
 	Retention time.Duration
+	// Memory shrinks the numbers of transfers that run at once.
+	Memory memory.Cap
 }
 
 // Service serves uploads and downloads.
@@ -96,10 +99,10 @@ func New(config Config) (*Service, error) {
 	}
 	s := &Service{
 		config: config, cache: builds, dirLock: lock,
-		uploads:        newSlots(maxUploads, maxUploads/4),
-		downloads:      newSlots(maxDownloads, maxDownloads/4),
-		largeDownloads: newSlots(maxLargeDownloads, maxLargeDownloads/4),
-		pushes:         newSlots(maxPushes, 1),
+		uploads:        quarteredSlots(maxUploads, config.Memory),
+		downloads:      quarteredSlots(maxDownloads, config.Memory),
+		largeDownloads: quarteredSlots(maxLargeDownloads, config.Memory),
+		pushes:         newSlots(int64(config.Memory.Fit(maxPushes, 1)), 1),
 	}
 	s.background, s.stop = context.WithCancel(context.Background())
 	return s, nil

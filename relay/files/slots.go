@@ -5,6 +5,8 @@ import (
 	"sync"
 
 	"golang.org/x/sync/semaphore"
+
+	"github.com/device-relay/device-relay/relay/memory"
 )
 
 // slots bounds how many transfers run at once, in all and for one owner.
@@ -24,6 +26,12 @@ type ownerSlots struct {
 
 func newSlots(all, each int64) *slots {
 	return &slots{all: semaphore.NewWeighted(all), each: each, owners: map[string]*ownerSlots{}}
+}
+
+// quarteredSlots lets an owner have a quarter of the slots, and at least one.
+func quarteredSlots(most int, limit memory.Cap) *slots {
+	all := int64(limit.Fit(most, 4))
+	return newSlots(all, all/4)
 }
 
 // take waits for a slot until ctx ends. An owner waits for its own share first,
