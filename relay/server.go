@@ -128,12 +128,14 @@ func (s *Server) assemble(ctx context.Context, db *store.Store) (err error) {
 	s.files, err = files.New(files.Config{
 		Logger: logger, Broker: s.broker, Hub: s.hub, Auth: s.auth, Metrics: counters, PeerClient: s.peerClient,
 		Dir: filepath.Join(config.Store.DataDir, "uploads"), Space: config.UploadSpace, Retention: config.UploadRetention,
+		Memory: config.Memory,
 	})
 	if err != nil {
 		return err
 	}
 	s.gateway = gateway.New(gateway.Config{
 		Logger: logger, Broker: s.broker, Hub: s.hub, Auth: s.auth, Files: s.files, Metrics: counters, Version: config.Version,
+		Memory: config.Memory,
 	})
 	s.metro = metro.New(metro.Config{Logger: logger, Broker: s.broker, Hub: s.hub, Auth: s.auth})
 	s.admin = admin.New(admin.Config{

@@ -21,6 +21,7 @@ import (
 	"github.com/device-relay/device-relay/relay/broker"
 	"github.com/device-relay/device-relay/relay/files"
 	"github.com/device-relay/device-relay/relay/hub"
+	"github.com/device-relay/device-relay/relay/memory"
 	"github.com/device-relay/device-relay/relay/metrics"
 	"github.com/device-relay/device-relay/relay/refusal"
 )
@@ -33,6 +34,7 @@ type Config struct {
 	Auth    *auth.Authority
 	Files   *files.Service
 	Metrics *metrics.Metrics
+	Memory  memory.Cap
 	// Version is the relay's, for /health.
 	Version string
 }
@@ -40,25 +42,17 @@ type Config struct {
 // Gateway serves agent-device's RPC.
 type Gateway struct {
 	config Config
-	// commands and leaseCalls count requests apart, so that a tenant at its limit
-	// of commands can still keep and release its leases.
-	commands, leaseCalls *budget
-	// These count the bytes of large messages.
-	bodies, strangersBodies, replies *budget
-	exchanges                        sync.Pool
-	replyBuffers                     buffers
+	budgets
+	exchanges    sync.Pool
+	replyBuffers buffers
 }
 
 // New returns a gateway. It has no goroutines of its own.
 func New(config Config) *Gateway {
 	return &Gateway{
-		config:          config,
-		commands:        newBudget(maxTenantCommands, maxRequests),
-		leaseCalls:      newBudget(maxTenantLeaseCalls, maxRequests),
-		bodies:          newBudget(maxTenantBodyBytes, maxBodyBytes),
-		strangersBodies: newBudget(maxAddressBodyBytes, maxStrangerBodyBytes),
-		replies:         newBudget(maxTenantReplyBytes, maxReplyBytes),
-		exchanges:       sync.Pool{New: func() any { return new(exchange) }},
+		config:    config,
+		budgets:   newBudgets(config.Memory),
+		exchanges: sync.Pool{New: func() any { return new(exchange) }},
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/device-relay/device-relay/protocol"
+	"github.com/device-relay/device-relay/relay/memory"
 )
 
 // Limits on one call.
@@ -30,12 +31,14 @@ const (
 	maxRetention = 24 * time.Hour
 )
 
-// Limits on what the calls in flight hold together, on one replica.
+// Limits on what the calls in flight hold together, on one replica whose memory is ample.
 const (
 	maxTenantCommands = 512
 	// maxTenantLeaseCalls is above the queue's own limit, which is the one to meet.
 	maxTenantLeaseCalls = 16 << 10
 	maxRequests         = 128 << 10
+	// cappedRequests is as many as ample memory holds, and still above the queue's limit.
+	cappedRequests = 32 << 10
 
 	// Messages up to these sizes cost about as much as their connection, and are not counted.
 	smallBody  = 16 << 10
@@ -49,6 +52,33 @@ const (
 	maxAddressBodyBytes  = 8 << 20
 	maxStrangerBodyBytes = 32 << 20
 )
+
+// budgets bound what the calls in flight hold.
+type budgets struct {
+	// commands and leaseCalls count requests apart, so that a tenant at its limit
+	// of commands can still keep and release its leases.
+	commands, leaseCalls *budget
+	// These count the bytes of large messages.
+	bodies, strangersBodies, replies *budget
+}
+
+func newBudgets(limit memory.Cap) budgets {
+	// Under any cap the largest message still fits, and leaves room for another tenant's.
+	fitted := func(perKey, total, largest int) *budget {
+		return newBudget(limit.Fit(perKey, largest), limit.Fit(total, 2*largest))
+	}
+	requests := maxRequests
+	if limit > 0 {
+		requests = cappedRequests
+	}
+	return budgets{
+		commands:        fitted(maxTenantCommands, requests, 1),
+		leaseCalls:      fitted(maxTenantLeaseCalls, requests, 1),
+		bodies:          fitted(maxTenantBodyBytes, maxBodyBytes, maxBody),
+		strangersBodies: fitted(maxAddressBodyBytes, maxStrangerBodyBytes, maxBody),
+		replies:         fitted(maxTenantReplyBytes, maxReplyBytes, maxReply),
+	}
+}
 
 // budget shares out a resource, so that no one key can take all of it.
 type budget struct {
