@@ -38,7 +38,10 @@ func main() {
 
 func demo(t harness.T, out io.Writer) {
 	fmt.Fprintln(out, "Building device-relay, and starting a relay and two hosts with stand-in devices...")
-	pool := harness.StartPool(t, harness.MacConfig{Android: 2}, harness.MacConfig{Android: 1, IOS: 1})
+	pool := harness.StartPool(t, harness.MacConfig{Android: 2})
+	mac := harness.NewMac(t, harness.MacConfig{Name: "mac2", Android: 1, IOS: 1})
+	mac.InstallRuntime("18.0") // its simulator's; with no models, the host creates no others
+	pool.StartHost(t, mac, harness.HostConfig{})
 	admin := func(args ...string) { show(out, "device-relay", args, pool.Admin(t, args...)) }
 	admin("hosts", "list")
 	admin("devices", "list")

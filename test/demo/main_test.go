@@ -14,6 +14,9 @@ func TestDemoRunsAJobAndItsLinesCanBePasted(t *testing.T) {
 	if !strings.Contains(out.String(), "Taps: 1") {
 		t.Errorf("the job's tap does not show in:\n%s", &out)
 	}
+	if !regexp.MustCompile(`iPhone 16.* 18\.0 `).MatchString(out.String()) {
+		t.Errorf("the simulator's OS version does not show in:\n%s", &out)
+	}
 	lines := regexp.MustCompile(`(?s)another terminal:\n\n(.*?)\n\n`).FindStringSubmatch(out.String())[1]
 	home := harness.TempDir(t)
 	pasted := harness.Start(t, harness.Command{
