@@ -160,6 +160,21 @@ func TestLooseOrBrokenRulesAreRefused(t *testing.T) {
 	}
 }
 
+func TestAMistakeInTheRulesHasALine(t *testing.T) {
+	for mistake, want := range map[string]string{
+		`"tenant" "acme"`:        "invalid character",
+		`"issuer": "again"`:      "duplicate",
+		`"tenant": 5`:            "tenant",
+		`"claim": {}`:            `"claim"`,
+		`"claims": {"sub": "*"}`: "is no condition",
+	} {
+		_, err := parseRules([]byte("\uFEFF{\"rules\": [{\r\n\"issuer\": \"https://id.test\",\r\n"+mistake+"\r\n}]}\r\n"), "")
+		if err == nil || !strings.HasPrefix(err.Error(), "line 3: ") || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "offset") {
+			t.Errorf("%s gives %v, want line 3 and %q", mistake, err, want)
+		}
+	}
+}
+
 // No rule that parses admits an identity that has nothing but the audience.
 func FuzzRules(f *testing.F) {
 	f.Add(`{"rules": [{"issuer": "https://id.test", "claims": {"sub": ["a*", 1], "aud": "pool"}, "tenant": "acme", "ttl": "1h"}]}`)

@@ -110,8 +110,9 @@ func parseRules(data []byte, defaultAudience string) ([]rule, error) {
 	var file struct {
 		Rules []rule `json:"rules"`
 	}
-	if err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\uFEFF")), &file, json.RejectUnknownMembers(true)); err != nil {
-		return nil, fmt.Errorf(`want {"rules": [{"issuer", "audience", "claims", "tenant", "ttl"}]}: %w`, err)
+	data = bytes.TrimPrefix(data, []byte("\uFEFF"))
+	if err := json.Unmarshal(data, &file, json.RejectUnknownMembers(true)); err != nil {
+		return nil, fmt.Errorf(`%w; want {"rules": [{"issuer", "audience", "claims", "tenant", "ttl"}]}`, withLine(data, err))
 	}
 	for i := range file.Rules {
 		r := &file.Rules[i]
@@ -121,6 +122,17 @@ func parseRules(data []byte, defaultAudience string) ([]rule, error) {
 		}
 	}
 	return file.Rules, nil
+}
+
+// withLine says where in data a decoder's error is by its line, instead of its byte offset.
+func withLine(data []byte, err error) error {
+	var offset int64
+	if syntax, ok := errors.AsType[*jsontext.SyntacticError](err); ok {
+		offset, err = syntax.ByteOffset, syntax.Err
+	} else if meaning, ok := errors.AsType[*json.SemanticError](err); ok {
+		offset = meaning.ByteOffset
+	}
+	return fmt.Errorf("line %d: %w", 1+bytes.Count(data[:min(offset, int64(len(data)))], []byte("\n")), err)
 }
 
 // complete checks a rule as it was written, and reads its TTL.
