@@ -16,6 +16,9 @@ import (
 	"github.com/device-relay/device-relay/protocol"
 )
 
+// maxFailure bounds the words of a failure in a report.
+const maxFailure = 500
+
 // lease is one device and its private daemon.
 type lease struct {
 	logger *slog.Logger
@@ -79,7 +82,7 @@ func (ls *leases) clean(l *lease) {
 	var failure string
 	if err := ls.host.devices.Release(ls.cleaning, l.handle); err != nil {
 		l.logger.Error("could not clean the device, which stays out of the pool", "error", err)
-		failure = shorten(err.Error())
+		failure = protocol.Shorten(err.Error(), maxFailure)
 	}
 	ls.update(l, func(r *protocol.LeaseReport) { r.Phase, r.CleaningFailure = protocol.PhaseDone, failure })
 }
@@ -99,10 +102,5 @@ func failureOf(cause error) string {
 	if cause == nil || errors.Is(cause, errWithdrawn) {
 		return ""
 	}
-	return shorten(anyPath.ReplaceAllString(cause.Error(), "<path>"))
-}
-
-func shorten(text string) string {
-	const most = 500
-	return strings.ToValidUTF8(text[:min(len(text), most)], "")
+	return protocol.Shorten(anyPath.ReplaceAllString(cause.Error(), "<path>"), maxFailure)
 }

@@ -1,5 +1,7 @@
 package protocol
 
+import "strings"
+
 // NameRule words [ValidName] for an error message.
 const NameRule = "1 to 128 letters, digits, dots, underscores or hyphens"
 
@@ -18,4 +20,9 @@ func ValidName(s string) bool {
 		}
 	}
 	return s != "" && len(s) <= maxNameLength
+}
+
+// Shorten cuts text to at most so many bytes of valid UTF-8, which JSON requires.
+func Shorten(text string, most int) string {
+	return strings.ToValidUTF8(text[:min(len(text), most)], "")
 }

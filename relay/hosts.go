@@ -134,8 +134,7 @@ func (d *hostDoor) admit(r *http.Request) (hostID, instance string, err error) {
 	if err != nil {
 		return "", "", err
 	}
-	instance = r.Header.Get(protocol.HeaderInstance)
-	instance = strings.ToValidUTF8(instance[:min(len(instance), maxInstance)], "")
+	instance = protocol.Shorten(r.Header.Get(protocol.HeaderInstance), maxInstance)
 	switch err = d.broker.AdmitHost(r.Context(), principal.HostID, instance); {
 	case errors.Is(err, leasing.ErrNoHost):
 		err = &protocol.Error{

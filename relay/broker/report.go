@@ -36,7 +36,7 @@ func checkReport(message protocol.HostMessage, first bool) (*leasing.Inventory, 
 		}
 		leases[i] = leasing.LeaseReport{
 			Handle: l.Handle, Phase: leasing.Phase(l.Phase), DeviceID: l.DeviceID,
-			Failure: cut(l.Failure), CleaningFailure: cut(l.CleaningFailure),
+			Failure: protocol.Shorten(l.Failure, maxProseLength), CleaningFailure: protocol.Shorten(l.CleaningFailure, maxProseLength),
 		}
 	}
 	if message.Inventory == nil {
@@ -56,7 +56,7 @@ func checkInventory(from *protocol.Inventory) (*leasing.Inventory, error) {
 	inventory := &leasing.Inventory{
 		OS: from.OS, Arch: from.Arch, Version: from.Version, AgentDeviceVersion: from.AgentDeviceVersion,
 		Labels: from.Labels, MixedTenants: from.MixedTenants, Capacity: max(from.Capacity, 0),
-		Stopping: from.Stopping, Problem: cut(from.Problem), Devices: make([]leasing.Device, len(from.Devices)),
+		Stopping: from.Stopping, Problem: protocol.Shorten(from.Problem, maxProseLength), Devices: make([]leasing.Device, len(from.Devices)),
 	}
 	names := []string{from.OS, from.Arch, from.Version, from.AgentDeviceVersion}
 	for key, value := range from.Labels {
@@ -72,7 +72,7 @@ func checkInventory(from *protocol.Inventory) (*leasing.Inventory, error) {
 		if !missing && d.Platform != protocol.PlatformIOS && d.Platform != protocol.PlatformAndroid {
 			return nil, badReport("the device %s is neither an iOS nor an Android one", d.ID)
 		}
-		seen[d.ID], d.Problem = true, cut(d.Problem)
+		seen[d.ID], d.Problem = true, protocol.Shorten(d.Problem, maxProseLength)
 		names = append(names, d.ID, d.Name, d.Target, d.Kind, d.Model, d.OSVersion, d.ImageTag)
 		inventory.Devices[i] = leasing.Device(d)
 	}
@@ -85,8 +85,4 @@ func checkInventory(from *protocol.Inventory) (*leasing.Inventory, error) {
 // isDeviceID holds an id to what fits in the client's device key.
 func isDeviceID(id string) bool {
 	return id != "" && len(id) <= maxNameLength && !strings.ContainsFunc(id, func(r rune) bool { return r < ' ' || r > '~' })
-}
-
-func cut(prose string) string {
-	return strings.ToValidUTF8(prose[:min(len(prose), maxProseLength)], "")
 }
