@@ -7,14 +7,13 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"os"
 	"path/filepath"
 	"runtime"
 	"time"
 
-	"github.com/gofrs/flock"
 	"github.com/oklog/run"
 
+	"github.com/device-relay/device-relay/dirlock"
 	"github.com/device-relay/device-relay/hostagent/builds"
 	"github.com/device-relay/device-relay/hostagent/daemon"
 	"github.com/device-relay/device-relay/hostagent/devices"
@@ -89,11 +88,15 @@ func Run(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
-	unlock, err := lockStateDir(config.StateDir)
+	// A second agent would stop this one's daemons.
+	lock, err := dirlock.Take(config.StateDir, "lock", &protocol.Error{
+		Code: protocol.CodeCommandFailed, Message: "another host agent is running on " + config.StateDir,
+		Hint: "Stop it first, or give this one its own --state-dir.",
+	})
 	if err != nil {
 		return err
 	}
-	defer unlock()
+	defer lock.Close()
 	a, err := newAgent(ctx, config)
 	if err != nil {
 		return err
@@ -182,23 +185,4 @@ func (a *agent) state() protocol.HostMessage {
 		Labels: a.config.Labels, MixedTenants: a.config.MixedTenants, Capacity: capacity, Stopping: stopping,
 		Problem: cmp.Or(listingProblem, problem), Devices: offers,
 	}}
-}
-
-// lockStateDir keeps a second agent from stopping this one's daemons.
-func lockStateDir(dir string) (unlock func(), err error) {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, fmt.Errorf("create the state directory: %w", err)
-	}
-	lock := flock.New(filepath.Join(dir, "lock"))
-	locked, err := lock.TryLock()
-	if err != nil {
-		return nil, fmt.Errorf("lock the state directory: %w", err)
-	}
-	if !locked {
-		return nil, &protocol.Error{
-			Code: protocol.CodeCommandFailed, Message: "another host agent is running on " + dir,
-			Hint: "Stop it first, or give this one its own --state-dir.",
-		}
-	}
-	return func() { _ = lock.Close() }, nil
 }

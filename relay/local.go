@@ -4,13 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"path/filepath"
 
 	"github.com/go-json-experiment/json"
-	"github.com/gofrs/flock"
 
+	"github.com/device-relay/device-relay/dirlock"
 	"github.com/device-relay/device-relay/protocol"
 	"github.com/device-relay/device-relay/relay/auth"
 	"github.com/device-relay/device-relay/relay/store"
@@ -66,20 +67,9 @@ func OpenAuthority(ctx context.Context, dataDir, databaseURL string) (_ *auth.Au
 }
 
 // lockDataDir keeps a second relay out of a data directory.
-func lockDataDir(dataDir string) (*flock.Flock, error) {
-	if err := os.MkdirAll(dataDir, 0o700); err != nil {
-		return nil, fmt.Errorf("create the data directory: %w", err)
-	}
-	lock := flock.New(filepath.Join(dataDir, "relay.lock"))
-	locked, err := lock.TryLock()
-	if err != nil {
-		return nil, fmt.Errorf("lock the data directory: %w", err)
-	}
-	if !locked {
-		return nil, &protocol.Error{
-			Code: protocol.CodeCommandFailed, Message: "another relay is running on the data directory " + dataDir,
-			Hint: "Stop it first, or choose another --data-dir. Replicas share a --database-url, and each has its own directory.",
-		}
-	}
-	return lock, nil
+func lockDataDir(dataDir string) (io.Closer, error) {
+	return dirlock.Take(dataDir, "relay.lock", &protocol.Error{
+		Code: protocol.CodeCommandFailed, Message: "another relay is running on the data directory " + dataDir,
+		Hint: "Stop it first, or choose another --data-dir. Replicas share a --database-url, and each has its own directory.",
+	})
 }
