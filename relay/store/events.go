@@ -13,8 +13,7 @@ const maxEventText = 500
 // AppendEvents adds to the history. An event without a time gets the transaction's.
 func (tx *Tx) AppendEvents(events ...leasing.Event) error {
 	err := execEach(tx, `INSERT INTO events
-		(id, at, kind, actor, tenant, run, host, device, lease, reason, detail, waited_ms, held_ms)
-		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)`,
+		(id, at, kind, actor, tenant, run, host, device, lease, reason, detail, waited_ms, held_ms)`, "",
 		events, func(e leasing.Event) ([]any, error) {
 			if e.At.IsZero() {
 				e.At = tx.Now

@@ -49,16 +49,16 @@ func recordsSince[T any](tx *Tx, table string, revision int64) ([]*T, error) {
 
 // PutRecords writes records, replacing their older versions.
 func (tx *Tx) PutRecords(records leasing.Records) error {
-	err := execEach(tx, `INSERT INTO hosts (revision, record, id, forget_at) VALUES ($1, $2, $3, $4)
-		ON CONFLICT (id) DO UPDATE SET revision = excluded.revision, record = excluded.record, forget_at = excluded.forget_at`,
+	err := execEach(tx, `INSERT INTO hosts (revision, record, id, forget_at)`,
+		`ON CONFLICT (id) DO UPDATE SET revision = excluded.revision, record = excluded.record, forget_at = excluded.forget_at`,
 		records.Hosts, func(h *leasing.Host) ([]any, error) {
 			return tx.row(h, h.ID, sql.NullInt64{Int64: h.ForgetAt().UnixMilli(), Valid: h.Removed()})
 		})
 	if err != nil {
 		return fmt.Errorf("write hosts: %w", err)
 	}
-	err = execEach(tx, `INSERT INTO tenants (revision, record, name) VALUES ($1, $2, $3)
-		ON CONFLICT (name) DO UPDATE SET revision = excluded.revision, record = excluded.record`,
+	err = execEach(tx, `INSERT INTO tenants (revision, record, name)`,
+		`ON CONFLICT (name) DO UPDATE SET revision = excluded.revision, record = excluded.record`,
 		records.Tenants, func(t *leasing.Tenant) ([]any, error) { return tx.row(t, t.Name) })
 	if err != nil {
 		return fmt.Errorf("write tenants: %w", err)
@@ -71,8 +71,8 @@ func (tx *Tx) putLeases(leases []*leasing.Lease) error {
 	ordered := slices.Concat(
 		slices.DeleteFunc(slices.Clone(leases), (*leasing.Lease).OnHost),
 		slices.DeleteFunc(slices.Clone(leases), func(l *leasing.Lease) bool { return !l.OnHost() }))
-	err := execEach(tx, `INSERT INTO leases (revision, record, handle, device, forget_at) VALUES ($1, $2, $3, $4, $5)
-		ON CONFLICT (handle) DO UPDATE SET revision = excluded.revision, record = excluded.record,
+	err := execEach(tx, `INSERT INTO leases (revision, record, handle, device, forget_at)`,
+		`ON CONFLICT (handle) DO UPDATE SET revision = excluded.revision, record = excluded.record,
 			device = excluded.device, forget_at = excluded.forget_at`,
 		ordered, func(l *leasing.Lease) ([]any, error) {
 			return tx.row(l, l.Handle,

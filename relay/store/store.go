@@ -7,7 +7,6 @@ import (
 	"database/sql"
 	"fmt"
 	"strconv"
-	"strings"
 	"time"
 )
 
@@ -139,11 +138,10 @@ func (tx *Tx) exec(query string, args ...any) error {
 // maxValues bounds one statement, since SQLite parses long lists of parameters slowly.
 const maxValues = 250
 
-// execEach runs an INSERT of one row for each item. Items must differ in their
-// keys: many share a statement, to spare round trips while the pool is locked.
-func execEach[T any](tx *Tx, query string, items []T, arguments func(T) ([]any, error)) error {
-	head, tail, _ := strings.Cut(query, "VALUES (")
-	_, tail, _ = strings.Cut(tail, ")")
+// execEach runs an INSERT of one row for each item, with the VALUES between head and tail.
+// Items must differ in their keys: many share a statement, to spare round trips while
+// the pool is locked.
+func execEach[T any](tx *Tx, head, tail string, items []T, arguments func(T) ([]any, error)) error {
 	var values []any
 	for i, item := range items {
 		tx.advance()
@@ -154,7 +152,7 @@ func execEach[T any](tx *Tx, query string, items []T, arguments func(T) ([]any, 
 		if values = append(values, row...); i < len(items)-1 && len(values)+len(row) <= maxValues {
 			continue
 		}
-		if err := tx.exec(head+valuesClause(len(values), len(row))+tail, values...); err != nil {
+		if err := tx.exec(head+" "+valuesClause(len(values), len(row))+" "+tail, values...); err != nil {
 			return err
 		}
 		values = values[:0]

@@ -145,8 +145,8 @@ func (tx *Tx) rollUpUsage(retention time.Duration) (more bool, err error) {
 }
 
 func (tx *Tx) addUsage(step time.Duration, sums []Usage) error {
-	return execEach(tx, `INSERT INTO usage (step_ms, start_at, tenant, leases, unserved, held_ms, waited_ms, longest_wait_ms)
-		VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (step_ms, start_at, tenant) DO UPDATE SET
+	return execEach(tx, `INSERT INTO usage (step_ms, start_at, tenant, leases, unserved, held_ms, waited_ms, longest_wait_ms)`,
+		`ON CONFLICT (step_ms, start_at, tenant) DO UPDATE SET
 		leases = usage.leases + excluded.leases, unserved = usage.unserved + excluded.unserved,
 		held_ms = usage.held_ms + excluded.held_ms, waited_ms = usage.waited_ms + excluded.waited_ms,
 		longest_wait_ms = CASE WHEN usage.longest_wait_ms > excluded.longest_wait_ms
