@@ -34,7 +34,8 @@ func errStopping() error {
 func (b *Broker) StopWaiting() { b.stopWaiting() }
 
 // Allocate returns an active lease. It waits in the queue for at most wait, and
-// then for as long as the host needs to start the device.
+// then for as long as the host needs to start the device. A new lease ends if
+// its caller has left by then.
 func (b *Broker) Allocate(ctx context.Context, request leasing.Request, wait time.Duration) (lease *leasing.Lease, reused bool, err error) {
 	deadline := time.Now().Add(wait)
 	for {

@@ -85,15 +85,11 @@ func (x *exchange) allocate(ctx context.Context) error {
 	}{describeLease(x.lease), reused})
 }
 
-// obtain waits for a lease, and gives it back if its caller has left meanwhile.
+// obtain waits for a lease.
 func (x *exchange) obtain(ctx context.Context, request leasing.Request, wait time.Duration) (reused bool, err error) {
 	x.out.keepAlive(x.progress)
 	x.lease, reused, err = x.config.Broker.Allocate(ctx, request, wait)
-	if err != nil || ctx.Err() == nil || reused {
-		return reused, err
-	}
-	_, err = x.config.Broker.End(context.WithoutCancel(ctx), x.lease.Handle, leasing.CauseAbandoned, leasing.ActorRelay)
-	return false, errors.Join(ctx.Err(), err)
+	return reused, err
 }
 
 func (x *exchange) leaseRequest(ctx context.Context) (request leasing.Request, err error) {
