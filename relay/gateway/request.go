@@ -3,9 +3,7 @@ package gateway
 import (
 	"cmp"
 	"fmt"
-	"math"
 	"net/http"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -80,15 +78,6 @@ type step struct {
 	opensFile bool
 	// params holds positionals, input and runtime.
 	params, flags members
-}
-
-// scope is whose the request says it is, wherever it says so.
-type scope struct {
-	// tenants can differ and still be right: the CLI's placeholder is one.
-	tenants                              [2]string
-	run, leaseID                         string
-	provider, backend, client, deviceKey string
-	isolated                             bool
 }
 
 // emptied returns a blank request that keeps the buffers of r.
@@ -306,52 +295,6 @@ func (r *request) readSource() {
 	}
 }
 
-// readScope reads key if it says whose the request is. None of this is passed on.
-func (r *request) readScope(key string) bool {
-	switch key {
-	case "tenant", "tenantId":
-		r.stateTenant(r.word(key))
-	case "runId":
-		r.agree(&r.run, r.word(key), "run")
-	case "leaseId":
-		r.agree(&r.leaseID, strings.ToLower(r.word(key)), "lease")
-	case "sessionIsolation":
-		r.isolated = strings.EqualFold(r.word(key), "tenant") || r.isolated
-	case "leaseProvider", "provider":
-		r.provider = cmp.Or(r.provider, r.word(key))
-	case "leaseBackend":
-		r.backend = cmp.Or(r.backend, r.word(key))
-	case "clientId":
-		r.client = cmp.Or(r.client, r.word(key))
-	case "deviceKey":
-		r.deviceKey = cmp.Or(r.deviceKey, r.word(key))
-	default:
-		return false
-	}
-	return true
-}
-
-func (r *request) stateTenant(tenant string) {
-	switch {
-	case slices.Contains(r.tenants[:], tenant):
-	case r.tenants[0] == "":
-		r.tenants[0] = tenant
-	default:
-		r.agree(&r.tenants[1], tenant, "tenant")
-	}
-}
-
-func (r *request) agree(known *string, stated, what string) {
-	if *known == "" {
-		*known = stated
-	} else if stated != "" && stated != *known {
-		r.refuse(&protocol.Error{
-			Code: protocol.CodeUnauthorized, Reason: refusal.ReasonScopeMismatch,
-			Message: "The request names more than one " + what, Hint: "State the same " + what + " in params, meta, flags and every step.",
-		})
-	}
-}
-
 func (r *request) readTTL(key string) {
 	if ttl, ok := r.duration(key, r.next()); ok {
 		// To the pool zero means the default, whereas a stated zero is too short.
@@ -373,61 +316,4 @@ func (r *request) waitOr(usual time.Duration) time.Duration {
 		return r.wait
 	}
 	return usual
-}
-
-// object yields the names in the next value, each of whose values must be read.
-// Null counts as an empty object.
-func (r *request) object(what string) func(yield func(value) bool) {
-	return func(yield func(value) bool) {
-		if !r.enter('{') {
-			if !r.next().absent() {
-				r.invalid(what, "an object")
-			}
-			return
-		}
-		for r.more() && yield(r.next()) {
-		}
-	}
-}
-
-// string reads a string, or null as an empty one.
-func (r *request) string(what string) string {
-	v := r.next()
-	if !v.isString() && !v.absent() {
-		r.invalid(what, "a string")
-	}
-	return v.str()
-}
-
-// word reads a string without the space around it.
-func (r *request) word(what string) string { return strings.TrimSpace(r.string(what)) }
-
-func (r *request) label(what string) string {
-	label := r.string(what)
-	if len(label) > maxLabel {
-		r.invalid(what, fmt.Sprintf("at most %d bytes long", maxLabel))
-	}
-	return label
-}
-
-// duration converts a number of milliseconds, and reports whether v is one.
-func (r *request) duration(what string, v value) (time.Duration, bool) {
-	if v.absent() {
-		return 0, false
-	}
-	ms, err := strconv.ParseFloat(string(v), 64)
-	if err != nil || ms != math.Trunc(ms) {
-		r.invalid(what, "a whole number of milliseconds")
-		return 0, false
-	}
-	const farthest = 1e12 // beyond every limit, and within a Duration
-	return time.Duration(max(-farthest, min(ms, farthest))) * time.Millisecond, true
-}
-
-func (r *request) refuse(reason *protocol.Error) { r.refused = cmp.Or(r.refused, reason) }
-
-func (r *request) invalid(what, want string) {
-	if r.refused == nil {
-		r.refused = refusal.Invalid(reasonBadParams, "Invalid params: "+what+" must be "+want, "Correct the request and send it again.")
-	}
 }
