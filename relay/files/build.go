@@ -54,7 +54,7 @@ func (b *build) promised(now time.Time) bool {
 
 func (b *build) evictable(now time.Time) bool { return b.users == 0 && !b.promised(now) }
 
-// await returns how much has arrived, once that is more than offset.
+// await returns how much has arrived, once that is more than offset or has grown.
 func (b *build) await(ctx context.Context, offset int64) (int64, error) {
 	if received := b.received.Load(); received > offset {
 		return received, nil
@@ -184,6 +184,9 @@ func (f *buildFile) send(ctx context.Context, w io.Writer, offset int64) error {
 		received, err := f.await(ctx, offset)
 		if err != nil {
 			return err
+		}
+		if received <= offset {
+			continue // the host has kept more of an earlier upload than has arrived of this one
 		}
 		n, err := f.file.ReadAt(buffer[:min(received-offset, int64(len(buffer)))], offset)
 		if err != nil {
