@@ -25,6 +25,8 @@ const diskCheckEvery = 16 << 20
 type build struct {
 	id       buildID
 	received atomic.Int64
+	// writers counts the uploads that are adding to it.
+	writers atomic.Int32
 	// handedOver is how much of it another replica has taken.
 	handedOver atomic.Int64
 	// dropped is closed when the build leaves the cache.
@@ -95,6 +97,8 @@ func (f *buildFile) close() {
 // fill adds body, which starts at offset, until it ends or the build is complete.
 // The offset must not lie beyond what has arrived.
 func (f *buildFile) fill(body io.Reader, offset int64) error {
+	f.writers.Add(1)
+	defer f.writers.Add(-1)
 	buffer := newBuffer(f.id.size)
 	if f.id.size != unknownSize {
 		body = io.LimitReader(body, f.id.size-offset)

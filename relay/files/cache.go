@@ -188,7 +188,7 @@ func (c *cache) pending() []buildID {
 	defer c.mu.Unlock()
 	var ids []buildID
 	for id, b := range c.builds {
-		if id.size != unknownSize && (b.promised(c.now()) || !b.complete() && b.users == 0) {
+		if id.size != unknownSize && (b.promised(c.now()) || !b.complete() && b.writers.Load() == 0) {
 			ids = append(ids, id)
 		}
 	}
