@@ -13,7 +13,7 @@ import (
 
 	"github.com/oklog/run"
 
-	"github.com/device-relay/device-relay/dirlock"
+	"github.com/device-relay/device-relay/deploy/dirlock"
 	"github.com/device-relay/device-relay/hostagent/builds"
 	"github.com/device-relay/device-relay/hostagent/daemon"
 	"github.com/device-relay/device-relay/hostagent/devices"

@@ -11,7 +11,7 @@ import (
 
 	"github.com/go-json-experiment/json"
 
-	"github.com/device-relay/device-relay/dirlock"
+	"github.com/device-relay/device-relay/deploy/dirlock"
 	"github.com/device-relay/device-relay/protocol"
 	"github.com/device-relay/device-relay/relay/auth"
 	"github.com/device-relay/device-relay/relay/store"

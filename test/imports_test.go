@@ -22,7 +22,7 @@ var allowed = map[string]string{
 	"cli/device-relay": "cli",
 	"cli":              "relay relay/admin relay/auth relay/certs relay/memory relay/store hostagent hostagent/builds hostagent/daemon hostagent/devices deploy leasing protocol/tunnel",
 
-	"relay":         "relay/admin relay/auth relay/broker relay/certs relay/files relay/gateway relay/hub relay/memory relay/metrics relay/metro relay/store dirlock leasing protocol/tunnel",
+	"relay":         "relay/admin relay/auth relay/broker relay/certs relay/files relay/gateway relay/hub relay/memory relay/metrics relay/metro relay/store deploy/dirlock leasing protocol/tunnel",
 	"relay/admin":   "relay/auth relay/broker relay/metrics relay/refusal relay/store leasing",
 	"relay/gateway": "relay/auth relay/broker relay/files relay/hub relay/memory relay/metrics relay/refusal leasing protocol/call",
 	"relay/files":   "relay/auth relay/broker relay/hub relay/memory relay/metrics relay/refusal relay/store leasing protocol/call protocol/tunnel",
@@ -37,7 +37,7 @@ var allowed = map[string]string{
 
 	"relay/store/storetest": "relay/store",
 
-	"hostagent":         "hostagent/bridge hostagent/builds hostagent/daemon hostagent/devices hostagent/forward hostagent/mask dirlock protocol/call protocol/tunnel",
+	"hostagent":         "hostagent/bridge hostagent/builds hostagent/daemon hostagent/devices hostagent/forward hostagent/mask deploy/dirlock protocol/call protocol/tunnel",
 	"hostagent/bridge":  "protocol/tunnel",
 	"hostagent/forward": "hostagent/builds hostagent/daemon hostagent/mask",
 	"hostagent/daemon":  "hostagent/mask",
@@ -49,7 +49,7 @@ var allowed = map[string]string{
 }
 
 // standAlone packages import none of ours.
-var standAlone = []string{"protocol", "leasing", "dirlock", "relay/memory", "hostagent/mask", "deploy", "deploy/release"}
+var standAlone = []string{"protocol", "leasing", "deploy/dirlock", "relay/memory", "hostagent/mask", "deploy", "deploy/release"}
 
 // confined says which packages may import a library.
 var confined = map[string]string{
