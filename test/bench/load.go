@@ -49,7 +49,7 @@ func (r *rig) run(t harness.T, l load) outcome {
 	}
 	defer each(func(_ int, c *client) { c.close() })
 	each(func(i int, c *client) {
-		if c.addr = r.addr; !l.fresh {
+		if *c = r.client(); !l.fresh {
 			failures[i] = c.do(r.tap())
 		}
 	})

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"crypto/tls"
 	"fmt"
 	"io"
+	"net/http"
 	"os"
 	"slices"
 	"strconv"
@@ -40,9 +42,10 @@ func broadband() *badlink.Shape {
 // rig is a running contender, with a stub daemon behind it.
 type rig struct {
 	name string
-	// addr is where callers connect.
-	addr string
-	link *badlink.Link
+	// addr is where callers connect, by TLS if secure is set.
+	addr   string
+	secure *tls.Config
+	link   *badlink.Link
 	// pids lists the server's processes and the agent's.
 	pids func() (server, agent []int)
 	// kill ends the server, and revive starts it again.
@@ -153,12 +156,23 @@ func (r *rig) startRelay(t harness.T, server *tlsRelay, shape *badlink.Shape) {
 	}
 }
 
+// overTLS is the same relay, called at its public listener.
+func (r *rig) overTLS() *rig {
+	public := *r
+	public.addr, public.secure = r.relay.Addr, r.relay.certificate.HTTP.Transport.(*http.Transport).TLSClientConfig.Clone()
+	public.secure.ServerName = "127.0.0.1"
+	return &public
+}
+
+func (r *rig) client() client { return client{addr: r.addr, secure: r.secure} }
+
 func (r *rig) cpuTime() time.Duration { return cpuTime(slices.Concat(r.pids())...) }
 
 func (r *rig) answers() bool { return r.try() == nil }
 
 func (r *rig) try() error {
-	c := client{addr: r.addr, patience: 500 * time.Millisecond}
+	c := r.client()
+	c.patience = 500 * time.Millisecond
 	defer c.close()
 	return c.do(r.tap())
 }
@@ -198,7 +212,7 @@ func (r *rig) download(size int64, w io.Writer) error {
 	if r.handle != "" {
 		id = protocol.Routed(r.handle, id)
 	}
-	c := client{addr: r.addr}
+	c := r.client()
 	defer c.close()
 	if err := c.send(requestHead("GET /artifacts/"+id, r.lease.Client.Token, 0, "")); err != nil {
 		return err
@@ -212,7 +226,7 @@ func (r *rig) download(size int64, w io.Writer) error {
 
 // install sends a build, and returns once the daemon has confirmed all its bytes.
 func (r *rig) install(b build) error {
-	c := client{addr: r.addr}
+	c := r.client()
 	defer c.close()
 	headers := fmt.Sprintf("x-agent-device-lease-id: %s\r\nx-artifact-type: file\r\nx-artifact-filename: app.apk\r\n"+
 		"x-artifact-hash: %s\r\nx-artifact-hash-algorithm: sha256\r\n", r.lease.ID, b.sha256)

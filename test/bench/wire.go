@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"bytes"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -74,6 +75,8 @@ func requestHead(line, token string, length int64, headers string) []byte {
 // client is one connection, dialled when it is needed.
 type client struct {
 	addr string
+	// secure is nil for plain HTTP.
+	secure *tls.Config
 	// patience defaults to the harness's.
 	patience time.Duration
 	conn     net.Conn
@@ -95,6 +98,9 @@ func (c *client) send(request []byte) (err error) {
 	if c.conn == nil {
 		if c.conn, err = (&net.Dialer{KeepAlive: -1}).Dial("tcp", c.addr); err != nil {
 			return err
+		}
+		if c.secure != nil {
+			c.conn = tls.Client(c.conn, c.secure)
 		}
 		c.reader.Reset(c.conn)
 	}
