@@ -3,14 +3,15 @@ package admin
 import (
 	"context"
 	"fmt"
-	"os"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/chromedp/chromedp"
 
+	"github.com/device-relay/device-relay/test/chromium"
 	"github.com/device-relay/device-relay/test/harness"
 )
 
@@ -19,30 +20,17 @@ type browser struct{ ctx context.Context }
 
 func openBrowser(t *testing.T) browser {
 	t.Helper()
-	options := append(chromedp.DefaultExecAllocatorOptions[:],
-		chromedp.ExecPath(harness.Need(t, "chromium")), chromedp.DisableGPU,
-		chromedp.Flag("disable-quic", true), chromedp.Flag("disable-background-networking", true),
-		chromedp.Flag("disable-component-update", true), chromedp.Flag("disable-sync", true),
-		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
-		chromedp.Flag("no-sandbox", os.Geteuid() == 0))
-	allocator, stopAllocator := chromedp.NewExecAllocator(context.Background(), options...)
-	ctx, stop := chromedp.NewContext(allocator)
-	harness.Check(t, chromedp.Do(ctx))
-	watched := make(chan struct{})
+	var watching sync.WaitGroup
+	t.Cleanup(watching.Wait) // runs once the browser has ended
+	ctx := chromium.Open(t, harness.Need(t, "chromium"))
 	console := chromedp.Console(ctx)
-	go func() {
-		defer close(watched)
+	watching.Go(func() {
 		for message, err := range console {
 			// Refused requests are logged too, and tests make some.
 			if err == nil && message.Type != chromedp.ConsoleLog && !strings.HasPrefix(message.Text, "Failed to load resource") {
 				t.Errorf("the page complains: %s", message.Text)
 			}
 		}
-	}()
-	t.Cleanup(func() {
-		stop()
-		stopAllocator()
-		<-watched
 	})
 	return browser{ctx}
 }

@@ -1,11 +1,9 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"net/http"
-	"net/http/httptest"
 	"slices"
 	"strings"
 	"sync"
@@ -48,31 +46,6 @@ func measureFeatures(b *bench, t harness.T) {
 		b.transfer(t, r, "1 GB", 1e9, "")
 		if r.name == ours {
 			b.record(measure{name: "relay's memory after those, MB"}, ours, memoryKB(r.relay.PID())/1e3)
-		}
-	}
-}
-
-// measureMetro fetches from the device's side, through agent-device's own companion.
-// The server stands in for a Metro that has its bundle cached.
-func measureMetro(b *bench, t harness.T) {
-	files := map[string][]byte{"/status": []byte("packager-status:running"), "/index.bundle": snapshotData(scaled(b, 50_000_000))}
-	metro := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _, _ = w.Write(files[r.URL.Path]) }))
-	t.Cleanup(metro.Close)
-	r := b.start(t, ours, nil)
-	harness.StartCompanion(t, r.lease.Client, r.lease, metro.URL)
-	ways := map[string]harness.Client{direct: {URL: metro.URL}, ours: harness.AwaitBridge(t, r.lease.Client, r.lease)}
-	for _, row := range []struct {
-		name, path string
-		count      int
-	}{{"a small request", "/status", 100}, {"a 50 MB bundle", "/index.bundle", 1}} {
-		for range b.rounds * row.count {
-			for name, way := range ways {
-				var reply harness.Reply
-				b.record(measure{name: row.name + ", ms"}, name, millis(timed(func() { reply = way.Do(t, http.MethodGet, row.path, "") })))
-				if !bytes.Equal(reply.Body, files[row.path]) {
-					t.Fatalf("%s: %s gave %d other bytes", name, row.path, len(reply.Body))
-				}
-			}
 		}
 	}
 }
@@ -170,6 +143,7 @@ func measureAdmin(b *bench, t harness.T) {
 				"/api/v1/status", "/api/v1/activity?step=minute", "/api/v1/leases?limit=5", "/api/v1/queue?limit=5", "/api/v1/events?limit=5")
 			b.timePages(t, server.Relay, pool.name+": the data of its page of devices", "/api/v1/status", "/api/v1/devices?limit=50")
 			b.timePages(t, server.Relay, pool.name+": /metrics", "/metrics")
+			apart(t, func(t harness.T) { b.timeDashboard(t, server.Relay, pool.name) })
 		}
 	})
 	dataDir := harness.TempDir(t)
