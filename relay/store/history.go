@@ -18,7 +18,7 @@ type EventQuery struct {
 	Since         time.Time
 	// Kind is a whole kind, or its first word, such as "host".
 	Kind, Tenant, Host, Lease string
-	// Search lists words that must each be somewhere in the event's text.
+	// Search lists words, without spaces, that must each be somewhere in the event's text.
 	Search      []string
 	OldestFirst bool
 	Limit       int
@@ -26,47 +26,72 @@ type EventQuery struct {
 
 // Events returns the newest matches first, unless the query says otherwise.
 func (s *Store) Events(ctx context.Context, q EventQuery) ([]leasing.Event, error) {
-	conditions, args := []string{"id > $1"}, []any{q.After}
-	where := func(condition string, value any) {
-		args = append(args, value)
-		conditions = append(conditions, strings.ReplaceAll(condition, "?", "$"+strconv.Itoa(len(args))))
-	}
-	if q.Before > 0 {
-		where("id < ?", q.Before)
-	}
 	if !q.Since.IsZero() {
 		first, err := s.firstEventSince(ctx, q.Since)
 		if err != nil {
 			return nil, fmt.Errorf("read the history: %w", err)
 		}
-		args[0] = max(q.After, first-1)
-		where("at + 0 >= ?", q.Since.UnixMilli()) // the sum keeps the planner on the order of ids
+		q.After = max(q.After, first-1)
 	}
-	if q.Kind != "" {
-		where("substr(kind, 1, 4) = substr(?, 1, 4)", storable(q.Kind)+".")
-		where(`kind || '.' LIKE ? ESCAPE '\'`, likeLiteral(q.Kind)+".%")
+	read := s.matchingEvents
+	// Those who ask for the oldest first follow new events, which have no digest yet.
+	if len(q.Search) > 0 && !q.OldestFirst {
+		read = s.search
 	}
-	for _, column := range [][2]string{{"tenant", q.Tenant}, {"host", q.Host}, {"lease", q.Lease}} {
-		if column[1] != "" {
-			where(column[0]+" = ?", storable(column[1]))
-		}
-	}
-	for _, word := range q.Search {
-		where(`LOWER(kind || ' ' || actor || ' ' || tenant || ' ' || run || ' ' || host || ' ' || device || ' ' ||
-			lease || ' ' || reason || ' ' || detail) LIKE LOWER(?) ESCAPE '\'`, "%"+likeLiteral(word)+"%")
-	}
-	order := "DESC"
-	if q.OldestFirst {
-		order = "ASC"
-	}
-	events, err := queryAll(ctx, s.db, scanEvent, fmt.Sprintf(
-		`SELECT id, at, kind, actor, tenant, run, host, device, lease, reason, detail, waited_ms, held_ms
-		FROM events WHERE %s ORDER BY id %s LIMIT %d`, strings.Join(conditions, " AND "), order, q.Limit), args...)
+	events, err := read(ctx, q)
 	if err != nil {
 		return nil, fmt.Errorf("read the history: %w", err)
 	}
 	return events, nil
 }
+
+func (s *Store) matchingEvents(ctx context.Context, q EventQuery) ([]leasing.Event, error) {
+	var f filter
+	f.where("id > ?", q.After)
+	if q.Before > 0 {
+		f.where("id < ?", q.Before)
+	}
+	if !q.Since.IsZero() {
+		f.where("at + 0 >= ?", q.Since.UnixMilli()) // the sum keeps the planner on the order of ids
+	}
+	if q.Kind != "" {
+		f.where("substr(kind, 1, 4) = substr(?, 1, 4)", storable(q.Kind)+".")
+		f.where(`kind || '.' LIKE ? ESCAPE '\'`, likeLiteral(q.Kind)+".%")
+	}
+	for _, column := range [][2]string{{"tenant", q.Tenant}, {"host", q.Host}, {"lease", q.Lease}} {
+		if column[1] != "" {
+			f.where(column[0]+" = ?", storable(column[1]))
+		}
+	}
+	if len(q.Search) > 0 {
+		f.conditions = append(f.conditions, f.containing(eventText, q.Search))
+	}
+	order := "DESC"
+	if q.OldestFirst {
+		order = "ASC"
+	}
+	return queryAll(ctx, s.db, scanEvent, fmt.Sprintf(
+		`SELECT id, at, kind, actor, tenant, run, host, device, lease, reason, detail, waited_ms, held_ms
+		FROM events WHERE %s ORDER BY id %s LIMIT %d`, f.String(), order, q.Limit), f.args...)
+}
+
+// filter builds a WHERE clause, and the arguments of its statement.
+type filter struct {
+	conditions []string
+	args       []any
+}
+
+// bind makes the question mark in an expression stand for value.
+func (f *filter) bind(expression string, value any) string {
+	f.args = append(f.args, value)
+	return strings.ReplaceAll(expression, "?", "$"+strconv.Itoa(len(f.args)))
+}
+
+func (f *filter) where(condition string, value any) {
+	f.conditions = append(f.conditions, f.bind(condition, value))
+}
+
+func (f *filter) String() string { return strings.Join(f.conditions, " AND ") }
 
 // firstEventSince returns an id below which all events are older than since. Ids
 // are only roughly in the order of time, so it gives up, with zero, on a long period.
@@ -113,10 +138,10 @@ func (m *millis) Scan(column any) error {
 // small because grants wait for the same lock.
 const historyBatch = 1000
 
-// TidyHistory rolls events up into usage, and deletes what is older than retention.
-// Any number of replicas may call it at once.
+// TidyHistory rolls events up into usage, deletes what is older than retention, and
+// digests the rest for searches. Any number of replicas may call it at once.
 func (s *Store) TidyHistory(ctx context.Context, retention time.Duration) error {
-	for _, step := range []func(*Tx, time.Duration) (more bool, err error){(*Tx).rollUpUsage, (*Tx).pruneHistory} {
+	for _, step := range []func(*Tx, time.Duration) (more bool, err error){(*Tx).rollUpUsage, (*Tx).pruneHistory, (*Tx).digestHistory} {
 		for more := true; more; {
 			err := s.Update(ctx, func(tx *Tx) (err error) {
 				more, err = step(tx, retention)
@@ -137,9 +162,13 @@ func (tx *Tx) pruneHistory(retention time.Duration) (more bool, err error) {
 			return false, err
 		}
 	}
+	oldest := tx.Now.Add(-retention).UnixMilli()
+	if err := tx.exec(`DELETE FROM digests WHERE oldest_at < $1`, oldest); err != nil {
+		return false, err
+	}
 	result, err := tx.tx.ExecContext(tx.ctx, `DELETE FROM events WHERE id IN (SELECT id FROM events
 		WHERE at < $1 AND (id <= (SELECT event_id FROM usage_progress) OR kind NOT LIKE 'lease.%') ORDER BY at LIMIT $2)`,
-		tx.Now.Add(-retention).UnixMilli(), historyBatch)
+		oldest, historyBatch)
 	if err != nil {
 		return false, err
 	}

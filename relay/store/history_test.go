@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -33,7 +34,9 @@ func tidy(t testing.TB, s *store.Store, retention time.Duration) {
 
 func eventIDs(t testing.TB, s *store.Store, q store.EventQuery) (ids []int64) {
 	t.Helper()
-	q.Limit = 100
+	if q.Limit == 0 {
+		q.Limit = 100
+	}
 	events, err := s.Events(t.Context(), q)
 	if err != nil {
 		t.Fatal(err)
@@ -61,6 +64,7 @@ func TestHistory(t *testing.T) {
 		t.Run("retention", func(t *testing.T) { testRetention(t, open()) })
 		t.Run("usage is a count of every second", func(t *testing.T) { testUsageAgainstCounting(t, open) })
 		t.Run("running leases", func(t *testing.T) { testRunningLeases(t, open()) })
+		t.Run("digests change no search's result", func(t *testing.T) { testSearchWithDigests(t, open()) })
 	})
 }
 
@@ -194,10 +198,59 @@ func testRunningLeases(t *testing.T, s *store.Store) {
 	}
 }
 
+func testSearchWithDigests(t *testing.T, s *store.Store) {
+	last, err := s.LastEventID(t.Context())
+	if err != nil {
+		t.Fatal(err)
+	}
+	// These fill two blocks of 1,000 ids, and parts of those before and after.
+	edge, now := (last+1010)/1000*1000, time.Now()
+	rare := map[int64]string{edge - 1: "Alpha", edge: "alpha 5%", edge + 999: "beta", edge + 1000: "gamma", edge + 1999: "delta", edge + 2001: "alphabet"}
+	var events []leasing.Event
+	for id := last + 1; id < edge+2005; id++ {
+		at := now.Add(time.Duration(id-edge-2000) * time.Hour)
+		events = append(events, leasing.Event{At: at, Kind: leasing.EventRefused, Host: fmt.Sprint("h", id%2), Detail: rare[id]})
+	}
+	appendEvents(t, s, events...)
+	check := func(when string, pruned int64) {
+		for _, c := range []struct {
+			words string
+			query store.EventQuery
+			want  []int64
+		}{
+			{"lph", store.EventQuery{}, []int64{edge + 2001, edge, edge - 1}},
+			{"lph", store.EventQuery{Limit: 2}, []int64{edge + 2001, edge}},
+			{"lph", store.EventQuery{After: edge - 1, Before: edge + 1500}, []int64{edge}},
+			{"lph", store.EventQuery{Host: "h1"}, []int64{edge + 2001, edge - 1}},
+			{"ALPHA %", store.EventQuery{}, []int64{edge}},
+			{"bet", store.EventQuery{}, []int64{edge + 2001, edge + 999}},
+			{"gamma", store.EventQuery{}, []int64{edge + 1000}},
+			{"delta", store.EventQuery{Since: now.Add(-2 * time.Hour)}, []int64{edge + 1999}},
+			{"refused", store.EventQuery{Before: edge + 1001, Limit: 2}, []int64{edge + 1000, edge + 999}},
+			{"gamma delta", store.EventQuery{}, nil},
+		} {
+			c.query.Search, c.want = strings.Fields(c.words), slices.DeleteFunc(c.want, func(id int64) bool { return id < pruned })
+			if got := eventIDs(t, s, c.query); !slices.Equal(got, c.want) {
+				t.Errorf("%s, %+v found %v, want %v", when, c.query, got, c.want)
+			}
+		}
+	}
+	check("without digests", 0)
+	tidy(t, s, 2*longRetention)
+	check("with digests", 0)
+	tidy(t, s, 1500*time.Hour)
+	check("with half a block pruned", edge+500)
+}
+
 // BenchmarkHistory reads a million events: 50 tenants' leases over 30 days.
 func BenchmarkHistory(b *testing.B) {
+	b.Run("sqlite", func(b *testing.B) { benchmarkHistory(b, store.Config{DataDir: b.TempDir()}) })
+	b.Run("postgres", func(b *testing.B) { benchmarkHistory(b, store.Config{DatabaseURL: storetest.StartPostgres(b).URL}) })
+}
+
+func benchmarkHistory(b *testing.B, config store.Config) {
 	const leases = 500_000
-	s, start := storetest.Open(b, store.Config{DataDir: b.TempDir()}), time.Now().Add(-30*store.Day)
+	s, start := storetest.Open(b, config), time.Now().Add(-30*store.Day)
 	var events []leasing.Event
 	for i := range leases {
 		e := leasing.Event{
@@ -220,6 +273,8 @@ func BenchmarkHistory(b *testing.B) {
 	for name, query := range map[string]store.EventQuery{
 		"newest": {}, "tenant": {Tenant: "team-7"}, "rare-kind": {Kind: "host"}, "common-kind": {Kind: "lease"},
 		"since": {Since: time.Now().Add(-time.Minute)}, "since-long": {Since: start}, "search-in-vain": {Search: []string{"absent"}},
+		"search-run": {Search: []string{"run-123456"}}, "search-common": {Search: []string{"team-7"}},
+		"search-never-together": {Search: []string{"granted", "ended"}},
 	} {
 		b.Run(name, func(b *testing.B) {
 			for b.Loop() {

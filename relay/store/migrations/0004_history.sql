@@ -21,3 +21,12 @@ CREATE TABLE usage (
 -- One row: the last grant or end that the usage table includes.
 CREATE TABLE usage_progress (event_id BIGINT NOT NULL);
 INSERT INTO usage_progress (event_id) VALUES (0);
+
+-- The distinct words of each block of events, which let a search skip most blocks.
+CREATE TABLE digests (
+    first_id  BIGINT PRIMARY KEY,
+    -- A digest is deleted with its oldest event, so that no word outlasts the retention.
+    oldest_at BIGINT NOT NULL,
+    words     TEXT NOT NULL
+);
+CREATE INDEX digests_by_time ON digests (oldest_at);
