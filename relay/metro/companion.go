@@ -220,7 +220,7 @@ func readMessage(text *bufio.Reader) (*message, error) {
 	if before, _, found := bytes.Cut(head, []byte(bodyMemberPrefix)); found {
 		if m, err := decodeMessage(append(bytes.Clone(before), '}')); err == nil && m.Type == typeResponse && m.RequestID != "" && m.Status != 0 {
 			_, _ = text.Discard(len(before) + len(bodyMemberPrefix)) // it has been peeked
-			m.stream = newBase64Stream(text)
+			m.stream = &base64Stream{text: text}
 			return m, nil
 		}
 	}
@@ -243,27 +243,44 @@ func decodeMessage(text []byte) (*message, error) {
 	return &m, nil
 }
 
-// newBase64Stream decodes the rest of a JSON string.
-func newBase64Stream(text *bufio.Reader) io.Reader {
-	return base64.NewDecoder(base64.StdEncoding, &untilQuote{text: text})
+// base64Stream decodes the rest of a JSON string, a full buffer at a time.
+// base64.NewDecoder reads 1 KB at a time, and looks at each byte twice.
+type base64Stream struct {
+	text           *bufio.Reader
+	buffer, unread []byte
+	err            error
 }
 
-type untilQuote struct {
-	text  *bufio.Reader
-	ended bool
+func (s *base64Stream) Read(p []byte) (int, error) {
+	if len(s.unread) == 0 && s.err == nil {
+		s.err = s.decode()
+	}
+	if len(s.unread) == 0 {
+		return 0, s.err
+	}
+	n := copy(p, s.unread)
+	s.unread = s.unread[n:]
+	return n, nil
 }
 
-func (u *untilQuote) Read(p []byte) (int, error) {
-	if u.ended {
-		return 0, io.EOF
+// decode fills unread, and returns io.EOF if that is the last of the string.
+func (s *base64Stream) decode() error {
+	text, err := s.text.Peek(headSize) // a multiple of base64's four letters
+	text, _, ended := bytes.Cut(text, []byte{'"'})
+	switch {
+	case ended:
+	case errors.Is(err, io.EOF):
+		return io.ErrUnexpectedEOF
+	case err != nil:
+		return err
 	}
-	n, err := u.text.Read(p)
-	if quote := bytes.IndexByte(p[:n], '"'); quote >= 0 {
-		u.ended = true
-		return quote, nil
+	if s.buffer, err = base64.StdEncoding.AppendDecode(s.buffer[:0], text); err != nil {
+		return err
 	}
-	if errors.Is(err, io.EOF) {
-		err = io.ErrUnexpectedEOF
+	s.unread = s.buffer
+	_, _ = s.text.Discard(len(text)) // it has been peeked
+	if ended {
+		return io.EOF
 	}
-	return n, err
+	return nil
 }
