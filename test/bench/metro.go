@@ -22,19 +22,28 @@ func measureMetro(b *bench, t harness.T) {
 	t.Cleanup(metro.Close)
 	r := b.start(t, ours, nil)
 	harness.StartCompanion(t, r.lease.Client, r.lease, metro.URL)
-	ways := map[string]harness.Client{direct: {URL: metro.URL}, ours: harness.AwaitBridge(t, r.lease.Client, r.lease)}
+	bridge := harness.AwaitBridge(t, r.lease.Client, r.lease)
+	withoutGzip := harness.Client{URL: bridge.URL, Header: http.Header{"Accept-Encoding": {"identity"}}}
 	companion := startLoneCompanion(t, r.lease, metro.URL)
 	for _, row := range []struct {
 		name, path string
 		count      int
 	}{{"a small request", "/status", 100}, {"a 50 MB bundle", "/index.bundle", 3}} {
+		fetch := func(name string, way harness.Client) float64 {
+			var reply harness.Reply
+			took := timed(func() { reply = way.Do(t, http.MethodGet, row.path, "") })
+			if !bytes.Equal(reply.Body, files[row.path]) {
+				t.Fatalf("%s: %s gave %d other bytes", name, row.path, len(reply.Body))
+			}
+			return millis(took)
+		}
 		for range b.rounds * row.count {
-			for name, way := range ways {
-				var reply harness.Reply
-				b.record(measure{name: row.name + ", ms"}, name, millis(timed(func() { reply = way.Do(t, http.MethodGet, row.path, "") })))
-				if !bytes.Equal(reply.Body, files[row.path]) {
-					t.Fatalf("%s: %s gave %d other bytes", name, row.path, len(reply.Body))
-				}
+			b.record(measure{name: row.name + ", ms"}, direct, fetch(direct, harness.Client{URL: metro.URL}))
+			before := r.cpuTime()
+			b.record(measure{name: row.name + ", ms"}, ours, fetch(ours, bridge))
+			b.record(measure{name: row.name + ", CPU ms"}, ours, millis(r.cpuTime()-before))
+			if row.path == "/index.bundle" {
+				b.record(measure{name: row.name + " without gzip, ms"}, ours, fetch(ours, withoutGzip))
 			}
 			var size int64
 			b.record(measure{name: "floor: " + row.name + " from the companion alone, ms"}, ours, millis(timed(func() { size = companion.fetch(t, row.path) })))
