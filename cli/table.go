@@ -2,6 +2,7 @@ package cli
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"flag"
 	"fmt"
@@ -53,13 +54,15 @@ func printRows(to io.Writer, indent string, rows [][]string) error {
 		}
 	}
 	out := bufio.NewWriter(to)
+	var line []byte
 	for _, row := range rows {
-		line := indent
+		line = append(line[:0], indent...)
 		for i, cell := range row[:len(row)-1] {
 			cell = cmp.Or(cell, "-")
-			line += cell + strings.Repeat(" ", widths[i]-displayWidth(cell)+2)
+			line = append(append(line, cell...), strings.Repeat(" ", widths[i]-displayWidth(cell)+2)...)
 		}
-		fmt.Fprintln(out, strings.TrimRight(line+row[len(row)-1], " "))
+		line = append(line, row[len(row)-1]...)
+		_, _ = out.Write(append(bytes.TrimRight(line, " "), '\n')) // Flush reports it
 	}
 	return out.Flush()
 }
