@@ -8,7 +8,6 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/url"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -188,7 +187,7 @@ func TestPagesMissAndRepeatNothing(t *testing.T) {
 		for l := (listing{limit: 1 + random.IntN(9)}); ; {
 			present := maps.Clone(lasting)
 			present[name()], present[name()] = true, true
-			page := pageOf(l, slices.Collect(maps.Keys(present)), func(name *string) string { return sortKey(*name) })
+			page := pageOf(l, maps.Keys(present), func(name string) string { return sortKey(name) })
 			for _, name := range page.Items {
 				seen[name]++
 			}

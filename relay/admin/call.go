@@ -127,56 +127,6 @@ func (c *call) allows(filter, value string) bool {
 	return wanted == "" || wanted == value
 }
 
-// pageOf sorts items by a unique key and returns the page asked for. The cursor
-// is a key, so items that come and go between pages displace no others.
-func pageOf[T any](l listing, items []T, key func(*T) string) protocol.Page[T] {
-	type keyed struct {
-		key  string
-		item *T
-	}
-	rest := make([]keyed, 0, len(items))
-	for i := range items {
-		if k := key(&items[i]); k > l.after {
-			rest = append(rest, keyed{k, &items[i]})
-		}
-	}
-	slices.SortFunc(rest, func(a, b keyed) int { return strings.Compare(a.key, b.key) })
-	page := protocol.Page[T]{Total: len(items)}
-	if len(rest) > l.limit {
-		rest = rest[:l.limit]
-		page.Next = cursorAt(rest[l.limit-1].key)
-	}
-	for _, entry := range rest {
-		page.Items = append(page.Items, *entry.item)
-	}
-	return page
-}
-
-func cursorAt(key string) string { return base64.RawURLEncoding.EncodeToString([]byte(key)) }
-
-// sortKey joins parts into a key that puts mac2 before mac10.
-func sortKey(parts ...string) string {
-	const padding = "000000"
-	plain := strings.Join(parts, "\x00")
-	var key strings.Builder
-	key.Grow(2*len(plain) + 4*len(padding))
-	for rest := plain; rest != ""; {
-		digits := 0
-		for digits < len(rest) && '0' <= rest[digits] && rest[digits] <= '9' {
-			digits++
-		}
-		if digits > 0 {
-			key.WriteString(padding[min(digits, len(padding)):])
-		}
-		key.WriteString(rest[:max(digits, 1)])
-		rest = rest[max(digits, 1):]
-	}
-	// Padding alone would make mac1 and mac01 one key.
-	key.WriteString("\x00")
-	key.WriteString(plain)
-	return key.String()
-}
-
 func invalid(message, hint string) error {
 	return &protocol.Error{Code: protocol.CodeInvalidArgs, Reason: "BAD_REQUEST", Message: message, Hint: hint}
 }

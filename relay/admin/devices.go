@@ -22,19 +22,21 @@ func (s *Service) listDevices(c *call) error {
 	} else {
 		return err
 	}
-	var devices []protocol.DeviceInfo
-	keep := func(d protocol.DeviceInfo) {
-		if l.matches(d.State, d.ID, d.Name, d.Platform, d.Kind, d.OSVersion, d.Host, d.Tenant, d.Lease, d.Reason) {
-			devices = append(devices, d)
+	matching := func(yield func(protocol.DeviceInfo) bool) {
+		wanted := true
+		keep := func(d protocol.DeviceInfo) {
+			if wanted && l.matches(d.State, d.ID, d.Name, d.Platform, d.Kind, d.OSVersion, d.Host, d.Tenant, d.Lease, d.Reason) {
+				wanted = yield(d)
+			}
+		}
+		for _, host := range hosts {
+			host.eachDevice(keep)
+		}
+		for _, sort := range sortsOnDemand(hosts) {
+			keep(*sort)
 		}
 	}
-	for _, host := range hosts {
-		host.eachDevice(keep)
-	}
-	for _, sort := range sortsOnDemand(hosts) {
-		keep(*sort)
-	}
-	return c.reply(pageOf(l, devices, func(d *protocol.DeviceInfo) string {
+	return c.reply(pageOf(l, matching, func(d protocol.DeviceInfo) string {
 		if d.State == protocol.DeviceOnDemand {
 			return sortKey("2", d.Platform, d.Name, d.OSVersion, strconv.Itoa(d.APILevel), d.ID)
 		}

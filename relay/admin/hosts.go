@@ -3,6 +3,7 @@ package admin
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/device-relay/device-relay/leasing"
 	"github.com/device-relay/device-relay/protocol"
@@ -14,18 +15,16 @@ func (s *Service) listHosts(c *call) error {
 	if err != nil {
 		return err
 	}
-	views := s.hostViews(s.broker.Leases())
-	hosts := make([]protocol.HostInfo, 0, len(views))
-	for _, view := range views {
+	hosts := slices.DeleteFunc(s.hostViews(s.broker.Leases()), func(h hostView) bool {
 		var labels string
 		if len(l.words) > 0 {
-			labels = leasing.JoinLabels(view.Labels)
+			labels = leasing.JoinLabels(h.Labels)
 		}
-		if h := view.info(); l.matches(h.State, h.Name, h.Reason, h.ReservedFor, h.Version, h.AgentDeviceVersion, labels) {
-			hosts = append(hosts, h)
-		}
-	}
-	return c.reply(pageOf(l, hosts, func(h *protocol.HostInfo) string { return sortKey(h.Name, h.ID) }))
+		state, reason := h.status()
+		return !l.matches(string(state), h.Name, reason, h.ReservedFor, h.Version, h.AgentDeviceVersion, labels)
+	})
+	page := pageOf(l, slices.Values(hosts), func(h hostView) string { return sortKey(h.Name, h.ID) })
+	return c.reply(describePage(page, hostView.info))
 }
 
 // findHost takes a name or an id.

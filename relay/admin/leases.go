@@ -3,7 +3,7 @@ package admin
 import (
 	"cmp"
 	"errors"
-	"fmt"
+	"slices"
 	"time"
 
 	"github.com/device-relay/device-relay/leasing"
@@ -27,7 +27,7 @@ func (s *Service) listLeases(c *call) error {
 			leases = append(leases, info)
 		}
 	}
-	page := pageOf(l, leases, func(info *protocol.LeaseInfo) string { return arrivalKey(info.QueuedAt, info.ID) })
+	page := pageOf(l, slices.Values(leases), func(info protocol.LeaseInfo) string { return arrivalKey(info.QueuedAt, info.ID) })
 	for i, info := range page.Items {
 		if info.State == string(leasing.Reserving) {
 			page.Items[i].Reason = s.broker.Explain(info.ID)
@@ -35,8 +35,6 @@ func (s *Service) listLeases(c *call) error {
 	}
 	return c.reply(page)
 }
-
-func arrivalKey(at time.Time, id string) string { return fmt.Sprintf("%020d %s", at.UnixNano(), id) }
 
 func (s *Service) leaseInfo(lease *leasing.Lease, now time.Time) protocol.LeaseInfo {
 	info := protocol.LeaseInfo{
@@ -76,36 +74,30 @@ func (s *Service) listQueue(c *call) error {
 	if err != nil {
 		return err
 	}
-	now := s.broker.Now()
-	wants, waiting := map[leasing.Selector]string{}, map[string]*leasing.Lease{}
-	var waiters []protocol.Waiter
-	for _, lease := range s.broker.Leases() {
-		if lease.State != leasing.Waiting || !c.allows("tenant", lease.Tenant) {
-			continue
-		}
+	wants := map[leasing.Selector]string{}
+	wantOf := func(lease *leasing.Lease) string {
 		if wants[lease.Selector] == "" {
 			wants[lease.Selector] = lease.Selector.String()
 		}
-		if l.matches("", lease.Handle, lease.Tenant, lease.Run, wants[lease.Selector]) {
-			waiting[lease.Handle] = lease
-			waiters = append(waiters, protocol.Waiter{
-				ID: lease.Handle, Tenant: lease.Tenant, Run: lease.Run, Wants: wants[lease.Selector],
-				QueuedAt: lease.QueuedAt.UTC(), WaitedMs: max(now.Sub(lease.QueuedAt).Milliseconds(), 0),
-			})
-		}
+		return wants[lease.Selector]
 	}
-	page := pageOf(l, waiters, func(w *protocol.Waiter) string { return arrivalKey(w.QueuedAt, w.ID) })
+	waiting := slices.DeleteFunc(s.broker.Leases(), func(lease *leasing.Lease) bool {
+		return lease.State != leasing.Waiting || !c.allows("tenant", lease.Tenant) ||
+			len(l.words) > 0 && !l.matches("", lease.Handle, lease.Tenant, lease.Run, wantOf(lease))
+	})
+	page := pageOf(l, slices.Values(waiting), func(lease *leasing.Lease) string { return arrivalKey(lease.QueuedAt, lease.Handle) })
 	// An explanation may look at every host, and a long queue is mostly equal requests.
-	reasons := map[waitKind]string{}
-	for i, waiter := range page.Items {
-		lease := waiting[waiter.ID]
+	now, reasons := s.broker.Now(), map[waitKind]string{}
+	return c.reply(describePage(page, func(lease *leasing.Lease) protocol.Waiter {
 		kind := waitKind{lease.Tenant, lease.Detail, lease.Selector, lease.Exclusive}
 		if reasons[kind] == "" {
-			reasons[kind] = s.broker.Explain(waiter.ID)
+			reasons[kind] = s.broker.Explain(lease.Handle)
 		}
-		page.Items[i].Why = reasons[kind]
-	}
-	return c.reply(page)
+		return protocol.Waiter{
+			ID: lease.Handle, Tenant: lease.Tenant, Run: lease.Run, Wants: wantOf(lease), Why: reasons[kind],
+			QueuedAt: lease.QueuedAt.UTC(), WaitedMs: max(now.Sub(lease.QueuedAt).Milliseconds(), 0),
+		}
+	}))
 }
 
 // waitKind is equal for requests that wait for the same reason.

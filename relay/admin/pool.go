@@ -169,7 +169,7 @@ func (s *Service) status() protocol.PoolStatus {
 			troubled = append(troubled, info)
 		}
 	}
-	worst := pageOf(listing{limit: attentionLimit}, troubled, func(h *protocol.HostInfo) string {
+	worst := pageOf(listing{limit: attentionLimit}, slices.Values(troubled), func(h protocol.HostInfo) string {
 		return sortKey(fmt.Sprint(slices.Index(hostStates(), h.State)), h.Name)
 	})
 	status.Troubled, status.Attention = worst.Total, worst.Items

@@ -2,6 +2,7 @@ package admin
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -71,7 +72,7 @@ func (s *Service) listTenants(c *call) error {
 			tenants = append(tenants, *tenant)
 		}
 	}
-	return c.reply(pageOf(l, tenants, func(t *protocol.TenantInfo) string { return sortKey(t.Name) }))
+	return c.reply(pageOf(l, slices.Values(tenants), func(t protocol.TenantInfo) string { return sortKey(t.Name) }))
 }
 
 func (s *Service) changeTenant(c *call) error {

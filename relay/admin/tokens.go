@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/device-relay/device-relay/protocol"
@@ -76,7 +77,7 @@ func (s *Service) listTokens(c *call) error {
 			tokens = append(tokens, t)
 		}
 	}
-	return c.reply(pageOf(l, tokens, func(t *protocol.TokenInfo) string { return arrivalKey(t.CreatedAt, t.ID) }))
+	return c.reply(pageOf(l, slices.Values(tokens), func(t protocol.TokenInfo) string { return arrivalKey(t.CreatedAt, t.ID) }))
 }
 
 func (s *Service) createToken(c *call) error {

@@ -3,6 +3,7 @@ package admin
 import (
 	"math"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/device-relay/device-relay/protocol"
@@ -63,7 +64,7 @@ func (s *Service) listUsage(c *call) error {
 	if err != nil {
 		return err
 	}
-	return c.reply(pageOf(l, rows, func(row *protocol.UsageRow) string { return row.Day + row.Tenant }))
+	return c.reply(pageOf(l, slices.Values(rows), func(row protocol.UsageRow) string { return row.Day + row.Tenant }))
 }
 
 func (s *Service) usageCSV(c *call) error {
