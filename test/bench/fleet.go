@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
@@ -75,6 +76,23 @@ func (f *fleet) await(t harness.T, online int) {
 			t.Fatalf("%d hosts are online, and not %d", f.online.Load(), online)
 		}
 	}
+}
+
+// handshake opens and closes a TLS connection for each host, and says nothing on it.
+func (f *fleet) handshake(t harness.T) {
+	dialer := tls.Dialer{Config: f.client.Transport.(*http.Transport).TLSClientConfig}
+	var dialling errgroup.Group
+	dialling.SetLimit(64)
+	for range f.size {
+		dialling.Go(func() error {
+			conn, err := dialer.DialContext(f.ctx, "tcp", f.relay.Addr)
+			if err != nil {
+				return err
+			}
+			return conn.Close()
+		})
+	}
+	harness.Check(t, dialling.Wait())
 }
 
 func hostHeader(token string) http.Header {
