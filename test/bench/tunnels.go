@@ -205,4 +205,6 @@ func measureIdle(b *bench, t harness.T) {
 		f.await(t, hosts)
 	})
 	b.record(measure{name: "5,000 hosts back after the relay is killed, s"}, ours, back.Seconds())
+	b.record(measure{name: "the relay's CPU from its start until then, s"}, ours, cpuTime(server.PID()).Seconds())
+	b.record(measure{name: "floor: 5,000 TLS handshakes, s"}, ours, timed(func() { f.handshake(t) }).Seconds())
 }
