@@ -45,6 +45,10 @@ func measureFeatures(b *bench, t harness.T) {
 	for _, r := range rigs {
 		b.transfer(t, r, "1 GB", 1e9, "")
 		if r.name == ours {
+			public := r.overTLS()
+			b.transfer(t, public, "1 GB by TLS", 1e9, "")
+			commands := public.run(t, load{exchanges: r.cliCommand(), fresh: true, callers: 16, count: scaled(b, 100)})
+			b.record(measure{name: "a CLI command by TLS, with its handshake, CPU µs"}, ours, micros(commands.cpu))
 			b.record(measure{name: "relay's memory after those, MB"}, ours, memoryKB(r.relay.PID())/1e3)
 		}
 	}
