@@ -102,6 +102,8 @@ type Lease struct {
 	// Replica holds the connection of the caller who waits for the grant. It is
 	// cleared before any caller is given the lease.
 	Replica string `json:"replica,omitzero"`
+	// Repeated is set once a second request has asked for the lease.
+	Repeated bool `json:"repeated,omitzero"`
 	// FailedHosts could not start this lease, and are tried last.
 	FailedHosts []string `json:"failedHosts,omitzero"`
 	// ClaimedHost takes no other tenant's leases until this one stops waiting.

@@ -16,7 +16,7 @@ func (p *Pool) Request(now time.Time, r Request, replica string) (lease *Lease, 
 		return nil, false, err
 	}
 	if known := p.repeated(r); known != nil {
-		return p.changeLease(known, func(l *Lease) { l.RenewedAt, l.TTL = now, cmp.Or(r.TTL, l.TTL) }), true, nil
+		return p.changeLease(known, func(l *Lease) { l.RenewedAt, l.TTL, l.Repeated = now, cmp.Or(r.TTL, l.TTL), true }), true, nil
 	}
 	key := lineKey{selector: r.Selector}
 	if err := p.checkRoom(r.Tenant, key); err != nil {
@@ -51,7 +51,7 @@ func (p *Pool) enqueue(from *Lease, change func(*Lease)) *Lease {
 		Handle: p.newID(handleDigits), Seq: p.lastSeq + 1, State: Waiting,
 		ID: from.ID, Holder: from.Holder, Selector: from.Selector, RepeatKey: from.RepeatKey,
 		Implicit: from.Implicit, EndsOnClose: from.EndsOnClose, Exclusive: from.Exclusive,
-		TTL: from.TTL, QueuedAt: from.QueuedAt, Replica: from.Replica,
+		TTL: from.TTL, QueuedAt: from.QueuedAt, Replica: from.Replica, Repeated: from.Repeated,
 	}, change)
 }
 
@@ -63,6 +63,16 @@ func (p *Pool) Collect(awaited func(id string) bool) {
 			p.changeLease(lease, func(l *Lease) { l.Replica = "" })
 		}
 	}
+}
+
+// GiveUp ends a lease whose caller has stopped waiting for it, unless it was granted
+// meanwhile and another call may have it.
+func (p *Pool) GiveUp(now time.Time, id string, cause Cause) {
+	lease := p.newest[id]
+	if lease == nil || !lease.Live() || lease.Used || (lease.Repeated && lease.Replica == "") {
+		return
+	}
+	p.end(now, lease, cause, cause.wording(), ActorRelay)
 }
 
 // Bind readies an active lease for a device command that selects wanted. The

@@ -139,7 +139,10 @@ func (b *Broker) obtain(ctx context.Context, tenant string, deadline time.Time, 
 			cause = leasing.CauseTimedOut
 		}
 		// If the store is away, a later sweep does it.
-		_, _ = b.End(context.WithoutCancel(ctx), asked.Handle, cause, leasing.ActorRelay)
+		_ = b.write(context.WithoutCancel(ctx), func(pool *leasing.Pool, now time.Time) error {
+			pool.GiveUp(now, asked.ID, cause)
+			return nil
+		})
 	}
 	return lease, err
 }

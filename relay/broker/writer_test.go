@@ -49,13 +49,25 @@ func (s stepped) apply(apply func(*leasing.Pool, time.Time) error) {
 
 func (s stepped) tick() { s.check(s.commit(s.t.Context(), nil, true)) }
 
-// reserve enrols a host, and has it start a lease.
-func (s stepped) reserve(ttl time.Duration) (lease *leasing.Lease) {
+// serve commits a change that a caller has submitted.
+func (s stepped) serve(c *change) {
+	s.check(s.commit(s.t.Context(), []*change{c}, false))
+	close(c.done)
+}
+
+func (s stepped) enrol() {
 	s.apply(func(pool *leasing.Pool, now time.Time) error {
 		host := pool.Enrol(now, "mac", "test")
 		epoch, err := pool.Connect(now, host.ID, "instance", s.self.ID, 0)
-		s.check(err)
 		pool.Report(now, host.ID, epoch, &leasing.Inventory{Devices: []leasing.Device{{ID: "e1", Platform: leasing.PlatformAndroid}}}, nil)
+		return err
+	})
+}
+
+// reserve enrols a host, and has it start a lease.
+func (s stepped) reserve(ttl time.Duration) (lease *leasing.Lease) {
+	s.enrol()
+	s.apply(func(pool *leasing.Pool, now time.Time) (err error) {
 		lease, _, err = pool.Request(now, leasing.Request{TTL: ttl}, s.self.ID)
 		return err
 	})
@@ -118,6 +130,43 @@ func TestDeadReplicaKeepsOnlyTheGrantsThatItsCallersGot(t *testing.T) {
 	}
 	if got := survivor.view.Lease(unheard.ID); got.Cause != leasing.CauseAbandoned {
 		t.Errorf("the grant that nobody heard of is %s, with the cause %q", got.State, got.Cause)
+	}
+}
+
+func TestCallerWhoLeavesAtTheGrantTakesItFromNobodyElse(t *testing.T) {
+	t.Parallel()
+	for other, want := range map[string]leasing.State{"nobody": leasing.Cleaning, "a repeat": leasing.Active, "a command": leasing.Active} {
+		s, request := newStepped(t, store.Config{DataDir: t.TempDir()}), leasing.Request{RepeatKey: "key"}
+		s.enrol()
+		left, given := make(chan error, 1), make(chan error, 1)
+		allocate := func(ctx context.Context, result chan error) {
+			go func() {
+				_, _, err := s.Allocate(ctx, request, time.Minute)
+				result <- err
+			}()
+			s.serve(<-s.changes)
+		}
+		ctx, leave := context.WithCancel(t.Context())
+		allocate(ctx, left)
+		if other == "a repeat" {
+			allocate(t.Context(), given)
+		}
+		leave()
+		givingUp := <-s.changes // it waits behind the grant's commit
+		lease := s.start(s.view.LeaseByRepeatKey("", request.RepeatKey))
+		switch other {
+		case "a repeat":
+			s.check(<-given)
+		case "a command":
+			s.apply(func(pool *leasing.Pool, now time.Time) error {
+				_, err := pool.Bind(now, lease.ID, leasing.Selector{}, s.self.ID)
+				return err
+			})
+		}
+		s.serve(givingUp)
+		if err, got := <-left, s.view.Lease(lease.ID); !errors.Is(err, context.Canceled) || got.State != want {
+			t.Errorf("a lease that %s has is %s, want %s; the caller who left got %v", other, got.State, want, err)
+		}
 	}
 }
 
