@@ -28,7 +28,9 @@ func (a *activity) since(lease *leasing.Lease, now time.Time) (leasing.Renewal, 
 	if a.running > 0 {
 		renewal.At = now
 	}
-	news := renewal.At.After(lease.RenewedAt) || (renewal.Installed && !lease.Installed)
+	// Even a renewal that the record has passed, as after an outage, shows that a grant has a holder.
+	collected := lease.Replica != "" && !renewal.At.IsZero()
+	news := renewal.At.After(lease.RenewedAt) || (renewal.Installed && !lease.Installed) || collected
 	return renewal, news
 }
 

@@ -115,11 +115,10 @@ func TestDeadReplicaKeepsOnlyTheGrantsThatItsCallersGot(t *testing.T) {
 	survivor.start(repeated)
 	survivor.countWaiter(repeated.ID, -1)
 	renewed = survivor.start(renewed)
-	newStepped(t, where) // one that starts renews every lease, which is no sign of a holder
-	_, done, err := survivor.Use(t.Context(), renewed, "")
+	_, err := survivor.Heartbeat(t.Context(), renewed, 0)
 	survivor.check(err)
-	defer done()
-	time.Sleep(2 * time.Millisecond) // the store's clock counts whole ones
+	// One that starts renews every lease, which is no sign of a holder and must hide none.
+	newStepped(t, where)
 	victim.leave(t.Context())
 	survivor.tick()
 
