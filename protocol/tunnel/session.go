@@ -163,6 +163,11 @@ func (s *Session) adopt(raw *yamux.Stream, err error) (*Stream, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	stream := s.streams[raw.StreamID()]
+	if stream == nil {
+		// yamux sends no first frame for a stream that is reset already. The link's
+		// shutdown does the rest of what end would, which needs mu.
+		s.cancel(fmt.Errorf("%w: it reset a stream before that was opened", ErrViolation))
+	}
 	if err := s.Err(); err != nil {
 		return nil, err
 	}
