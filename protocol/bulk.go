@@ -14,7 +14,7 @@ type BulkRequest struct {
 // BuildOffer brings a build into the host's cache. The reply's Offset is how
 // much of it the host has; if that is all, the build is ready. Otherwise the
 // relay sends the rest, and a second reply says whether it was verified and
-// stored. A newer offer of a key takes over from an older one.
+// stored. A newer offer of a key waits for an older one, and takes over if that stalls.
 type BuildOffer struct {
 	// Key is 64 hex digits, derived from the build's owner and hash, so that one
 	// tenant can learn nothing of another's builds from the cache.

@@ -5,6 +5,7 @@ package builds
 import (
 	"context"
 	"fmt"
+	"io"
 	"io/fs"
 	"maps"
 	"os"
@@ -12,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -29,6 +31,8 @@ const (
 	maxBuilds = 1000
 	// spareDisk is left free, so that an upload cannot take running leases down.
 	spareDisk = 64 << 20
+	// stalledAfter is how long a transfer gets no bytes before a newer offer takes over.
+	stalledAfter = 10 * time.Second
 )
 
 // Cache keeps one file for each key. Nothing is synced to disk: a file counts as
@@ -53,8 +57,31 @@ type entry struct {
 }
 
 type transfer struct {
-	interrupt func()
-	done      chan struct{}
+	source io.ReadCloser
+	// awaitedSince is when the wait for the next bytes began, or nil.
+	awaitedSince atomic.Pointer[time.Time]
+	done         chan struct{}
+}
+
+func (t *transfer) Read(p []byte) (int, error) {
+	t.awaitedSince.Store(new(time.Now()))
+	defer t.awaitedSince.Store(nil)
+	return t.source.Read(p)
+}
+
+// outlast waits for the transfer to end, and ends it only if it stalls: two replicas
+// that push one build would otherwise cut each other off for ever.
+func (t *transfer) outlast() {
+	for {
+		if since := t.awaitedSince.Load(); since != nil && time.Since(*since) >= stalledAfter {
+			_ = t.source.Close()
+		}
+		select {
+		case <-t.done:
+			return
+		case <-time.After(time.Second):
+		}
+	}
 }
 
 // Open returns the cache in dir, which holds up to limit bytes.
@@ -99,16 +126,15 @@ func (c *Cache) Build(key string) (*os.File, error) {
 func (c *Cache) path(key string) string { return filepath.Join(c.dir, key) }
 
 // claim gives the caller the offer's file and room for all of it, unless the
-// build is there already. It takes over from an earlier transfer.
-func (c *Cache) claim(offer protocol.BuildOffer, interrupt func()) (claimed *entry, err error) {
+// build is there already. It waits for an earlier transfer.
+func (c *Cache) claim(offer protocol.BuildOffer, t *transfer) (claimed *entry, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	e := c.entries[offer.Key]
 	for ; e != nil && e.transfer != nil; e = c.entries[offer.Key] {
 		earlier := e.transfer
 		c.mu.Unlock()
-		earlier.interrupt()
-		<-earlier.done
+		earlier.outlast()
 		c.mu.Lock()
 	}
 	now := time.Now()
@@ -124,7 +150,7 @@ func (c *Cache) claim(offer protocol.BuildOffer, interrupt func()) (claimed *ent
 		_ = os.Remove(c.path(e.key))
 		return nil, err
 	}
-	*e = entry{key: e.key, size: offer.Size, used: now, transfer: &transfer{interrupt, make(chan struct{})}}
+	*e = entry{key: e.key, size: offer.Size, used: now, transfer: t}
 	c.entries[e.key] = e
 	return e, nil
 }

@@ -9,8 +9,11 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/device-relay/device-relay/hostagent/builds"
@@ -141,18 +144,60 @@ func TestUnusedBuildsExpire(t *testing.T) {
 }
 
 func TestANewerOfferTakesOverFromAStalledOne(t *testing.T) {
-	c, b := open(t, t.TempDir(), 1500), newBuild("abc", 1000)
-	source, relay := io.Pipe()
-	stalled := make(chan error)
-	go func() { stalled <- c.Receive(b.BuildOffer, source, func(int64) error { return nil }) }()
-	_, _ = relay.Write(b.content[:400])
+	synctest.Test(t, func(t *testing.T) {
+		c, b := open(t, t.TempDir(), 1500), newBuild("abc", 1000)
+		source, relay := io.Pipe()
+		stalled := make(chan error)
+		go func() { stalled <- c.Receive(b.BuildOffer, source, func(int64) error { return nil }) }()
+		_, _ = relay.Write(b.content[:400])
 
-	_, err := newBuild("other", 1000).send(c, 1000)
-	wantReason(t, err, "BUILD_CACHE_BUSY")
-	b.mustSend(t, c, 400)
-	if err := <-stalled; err == nil {
-		t.Fatal("the older offer succeeded")
-	}
+		_, err := newBuild("other", 1000).send(c, 1000)
+		wantReason(t, err, "BUILD_CACHE_BUSY")
+		b.mustSend(t, c, 400)
+		if err := <-stalled; err == nil {
+			t.Fatal("the older offer succeeded")
+		}
+	})
+}
+
+// Each of two replicas has a copy if both got an upload's first bytes.
+func TestTwoOffersOfOneBuildDoNotCutEachOtherOff(t *testing.T) {
+	// The first bytes come after the host has hashed what it has, and a round trip.
+	const firstBytesAfter, retryAfter = 200 * time.Millisecond, 100 * time.Millisecond
+	synctest.Test(t, func(t *testing.T) {
+		c, b := open(t, t.TempDir(), 1500), newBuild("abc", 1000)
+		var replicas sync.WaitGroup
+		push := func() error {
+			source, relay := io.Pipe()
+			defer source.Close()
+			return c.Receive(b.BuildOffer, source, func(have int64) error {
+				replicas.Go(func() {
+					time.Sleep(firstBytesAfter)
+					for piece := range slices.Chunk(b.content[have:], 10) {
+						_, _ = relay.Write(piece)
+						time.Sleep(time.Second)
+					}
+				})
+				return nil
+			})
+		}
+		for range 2 {
+			replicas.Go(func() {
+				for cuts := 0; push() != nil; cuts++ {
+					if cuts == 20 {
+						t.Error("a push is cut off again and again")
+						return
+					}
+					time.Sleep(retryAfter)
+				}
+			})
+			time.Sleep(retryAfter / 2)
+		}
+		replicas.Wait()
+		if !b.isIn(c) {
+			t.Error("the build has not arrived")
+		}
+	})
 }
 
 func TestAFullDiskFailsOnlyThatBuild(t *testing.T) {

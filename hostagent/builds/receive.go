@@ -23,12 +23,13 @@ func (c *Cache) Receive(offer protocol.BuildOffer, source io.ReadCloser, ask fun
 			Hint: "Run the same release of device-relay on the relay and the host.",
 		}
 	}
-	claimed, err := c.claim(offer, func() { _ = source.Close() })
+	t := &transfer{source: source, done: make(chan struct{})}
+	claimed, err := c.claim(offer, t)
 	if claimed == nil {
 		return err
 	}
 	defer func() { c.settle(claimed, err == nil) }()
-	err = fill(c.path(offer.Key), offer, source, ask)
+	err = fill(c.path(offer.Key), offer, t, ask)
 	if _, unusable := errors.AsType[*protocol.Error](err); unusable {
 		_ = os.Remove(c.path(offer.Key))
 	}
