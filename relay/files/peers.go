@@ -114,6 +114,8 @@ func (s *Service) sendPart(ctx context.Context, peer string, p part, route strin
 	if p.lease != nil {
 		query.Set("lease", p.lease.Handle)
 	}
+	ctx, stop := s.whileAnswering(ctx, peer, p.build)
+	defer stop()
 	// net/http may read a body after it has returned the answer. The pipe keeps it
 	// away from a body that ends with our own handler.
 	reader, writer := io.Pipe()
@@ -136,8 +138,31 @@ func (s *Service) sendPart(ctx context.Context, peer string, p part, route strin
 
 func (s *Service) deliverThere(ctx context.Context, peer string, lease *leasing.Lease, id buildID, requestID string) error {
 	query := url.Values{"lease": {lease.Handle}, "request": {requestID}}
+	ctx, stop := s.whileAnswering(ctx, peer, id)
+	defer stop()
 	_, err := s.ask(ctx, http.MethodPost, peer+routeDeliver+id.String()+"?"+query.Encode(), nil)
 	return err
+}
+
+// whileAnswering ends ctx once a replica has answered nothing for stallTimeout. A
+// transfer may take any time, and a frozen or vanished replica closes no connection.
+func (s *Service) whileAnswering(ctx context.Context, peer string, id buildID) (_ context.Context, stop func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		silence := time.AfterFunc(stallTimeout, func() { cancel(errPeerLost()) })
+		defer silence.Stop()
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(stallTimeout / 6):
+			}
+			if _, err := s.ask(ctx, http.MethodGet, peer+routeBuilds+id.String(), nil); err == nil {
+				silence.Reset(stallTimeout)
+			}
+		}
+	}()
+	return ctx, func() { cancel(nil) }
 }
 
 func (s *Service) ask(ctx context.Context, method, address string, body io.Reader) (has holding, err error) {
