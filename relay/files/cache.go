@@ -139,14 +139,16 @@ func (c *cache) settle(arrived *build, found content) error {
 	defer c.mu.Unlock()
 	id := buildID{arrived.id.owner, found}
 	b := c.builds[id]
-	if b == nil || !b.complete() {
-		if b != nil {
-			c.remove(b)
-		}
-		if err := os.Rename(c.path(arrived.id), c.path(id)); err != nil {
-			return diskError(err)
-		}
-		c.remove(arrived)
+	if b != nil && !b.complete() {
+		c.remove(b)
+		b = nil
+	}
+	// A whole build's file is replaced too, since it may have been deleted.
+	if err := os.Rename(c.path(arrived.id), c.path(id)); err != nil {
+		return diskError(err)
+	}
+	c.remove(arrived)
+	if b == nil {
 		b = newBuild(id, c.now())
 		b.received.Store(id.size)
 		c.builds[id] = b

@@ -248,6 +248,17 @@ func TestADeletedFileIsNoCacheHit(t *testing.T) {
 	f.wantFiles(0)
 }
 
+// Old clients send no preflight, which would notice the loss.
+func TestAnUploadOfUnknownSizeReplacesADeletedFile(t *testing.T) {
+	f := newFixture(t, 8*mib)
+	id := f.mustUpload("acme", 1)
+	f.check(os.Remove(f.path(id)))
+	_, data := sample("acme", 1, mib)
+	_, err := (&Service{cache: f.cache}).receiveUnknown(t.Context(), id.owner, "", bytes.NewReader(data))
+	f.check(err)
+	f.wantFiles(1)
+}
+
 func TestSlots(t *testing.T) {
 	s := newSlots(3, 2)
 	var releases []func()
