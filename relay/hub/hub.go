@@ -198,21 +198,24 @@ func (h *Hub) Call(ctx context.Context, hostID string, command *protocol.Call) (
 }
 
 // Bulk starts a stream on a host's bulk tunnel, which the end of ctx closes. It
-// tries for [call.OfflineWait] to get a reply; every request is safe to repeat.
-// A reply's Error is returned as the error.
+// tries for [call.OfflineWait], besides the time that the host spends on its reply;
+// every request is safe to repeat. A reply's Error is returned as the error.
 func (h *Hub) Bulk(ctx context.Context, hostID string, request protocol.BulkRequest) (*tunnel.Stream, protocol.BulkReply, error) {
-	patience, cancel := context.WithTimeout(ctx, call.OfflineWait)
-	defer cancel()
-	for retry := (call.Backoff{}); retry.Wait(patience) == nil; {
+	deadline := time.Now().Add(call.OfflineWait)
+	for retry := (call.Backoff{}); retry.Wait(ctx) == nil; {
+		patience, cancel := context.WithDeadline(ctx, deadline)
 		stream, _, err := h.open(patience, hostID, tunnel.Bulk)
+		cancel()
 		if err != nil {
 			break
 		}
 		var reply protocol.BulkReply
+		left := time.Until(deadline)
 		switch err = ask(ctx, stream, request, &reply); {
 		case errors.Is(err, tunnel.ErrBadMessage):
 			return nil, protocol.BulkReply{}, fmt.Errorf("bulk request to host %s: %w", hostID, err)
 		case err != nil:
+			deadline = time.Now().Add(left)
 		case reply.Error != nil:
 			_ = stream.Close()
 			return nil, reply, reply.Error

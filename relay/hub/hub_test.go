@@ -264,6 +264,22 @@ func TestBulkThroughAnyReplica(t *testing.T) {
 	}
 }
 
+func TestBulkOutlastsACutAfterALongWaitForItsReply(t *testing.T) {
+	simnet.Test(t, func(t *testing.T) {
+		p := newPool(t, "a")
+		p.connect("a", "1")
+		mute, err := tunnel.Dial(t.Context(), tunnel.DialConfig{URL: "http://a" + protocol.RouteBulk, Client: p.client, Lane: tunnel.Bulk})
+		p.want(err, "")
+		time.AfterFunc(2*call.OfflineWait, func() {
+			_ = mute.Close()
+			time.Sleep(time.Second)
+			_, _ = p.connectBulk("a")
+		})
+		_, _, err = p.hubs["a"].Bulk(t.Context(), hostID, protocol.BulkRequest{})
+		p.want(err, "NO_FILE")
+	})
+}
+
 func TestHostWithoutAControlStreamIsDropped(t *testing.T) {
 	simnet.Test(t, func(t *testing.T) {
 		p := newPool(t, "a")
