@@ -5,12 +5,16 @@ import (
 	"context"
 	"errors"
 	"io"
+	"time"
 
 	"github.com/go-json-experiment/json"
 	"github.com/tidwall/gjson"
 
 	"github.com/device-relay/device-relay/protocol"
 )
+
+// listTimeout keeps one hung listing from being the host's last.
+const listTimeout = 2 * time.Minute
 
 // ownParams are those of the requests that the host agent makes itself.
 type ownParams struct {
@@ -67,6 +71,8 @@ func (d *Daemon) release(ctx context.Context) error {
 // Devices lists the iOS and Android devices that the daemon sees. The host's own
 // desktop is never among them.
 func (d *Daemon) Devices(ctx context.Context) ([]protocol.Device, error) {
+	ctx, cancel := context.WithTimeout(ctx, listTimeout)
+	defer cancel()
 	data, err := d.call(ctx, "agent_device.command", ownParams{Command: protocol.CommandDevices})
 	var devices []protocol.Device
 	for _, row := range data.Get("devices").Array() {
