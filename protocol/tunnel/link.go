@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	maxChunk = 256 << 10
+	maxChunk = 512 << 10
 	// flushTimeout is how long an ended session tries to send what is queued.
 	flushTimeout = time.Second
 	// lingerTimeout is how long it then waits for the other end to hang up. Closing
@@ -289,7 +289,7 @@ var buffers = sync.Pool{New: func() any { return new([]byte) }}
 func takeBuffer() *[]byte { return buffers.Get().(*[]byte) } // the pool holds nothing else
 
 func returnBuffer(b *[]byte) {
-	if cap(*b) <= 16*maxChunk {
+	if cap(*b) <= 8*maxChunk {
 		*b = (*b)[:0]
 		buffers.Put(b)
 	}

@@ -8,6 +8,9 @@ import (
 	"sync"
 )
 
+// bulkRead is the most that a bulk tunnel takes from its connection in one system call.
+const bulkRead = 256 << 10
+
 // socket is a connection that can hold writes back and send them as one. There
 // is one above TLS, because the websocket writes 4 KB at a time, and one below,
 // because TLS writes 16 KB at a time.
@@ -82,7 +85,7 @@ func (s *socket) transport() net.Conn {
 func (s *socket) lower(lane Lane) *socket {
 	lower, _ := s.transport().(*socket)
 	if lower != nil && lane == Bulk {
-		lower.source = bufio.NewReaderSize(lower.Conn, maxChunk)
+		lower.source = bufio.NewReaderSize(lower.Conn, bulkRead)
 	}
 	if lower == s.Conn {
 		return nil
