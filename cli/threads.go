@@ -6,7 +6,7 @@ import (
 )
 
 // threads runs a host agent on one thread while it only passes commands on: waking
-// a second for each would double their CPU. A transfer can keep a thread busy, so
+// a second for each costs more CPU than it saves. A transfer can keep a thread busy, so
 // while there is one, Go has all that it started with.
 type threads struct {
 	all int
